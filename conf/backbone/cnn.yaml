@@ -1,0 +1,9 @@
+defaults:
+  - override /fit: sgd
+
+network:
+  _target_: manyheads.backbones.CNN
+  channels: [16, 48]
+  hidden: 128
+  dropout: 0.25
+lr: 0.002

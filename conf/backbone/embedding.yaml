@@ -1,0 +1,9 @@
+defaults:
+  - override /fit: sgd
+
+network:
+  _target_: manyheads.backbones.Embedding
+  width: 32
+  hidden: 128
+  dropout: 0.2
+lr: 0.003

@@ -1,0 +1,8 @@
+defaults:
+  - override /fit: sgd
+
+network:
+  _target_: manyheads.backbones.MLP
+  hidden: [512, 256]
+  dropout: 0.1
+lr: 0.002

@@ -1,0 +1,2 @@
+network: null
+lr: 0.02  # under fit=sgd

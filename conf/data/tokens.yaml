@@ -1,0 +1,5 @@
+defaults:
+  - override /backbone: embedding
+
+_target_: manyheads.data.tokens.tokens
+context: 3  # words

@@ -1,0 +1,2 @@
+model: null  # a run's model folder
+output: null  # ends in .onnx

@@ -1,0 +1,2 @@
+_target_: manyheads.heads.OneVsOneHead
+decision: votes  # or coupling, for the most probable class

@@ -1,0 +1,1 @@
+_target_: manyheads.heads.SoftmaxHead

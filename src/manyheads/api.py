@@ -1,0 +1,39 @@
+"""The names of `import manyheads as mh`. They need torch, and neither Lightning, Hydra nor pandas."""
+
+from manyheads.decisions.conformal import conformalize
+from manyheads.decisions.priors import estimate_priors, set_priors
+from manyheads.decisions.temperature import calibrate
+from manyheads.decisions.thresholds import tune_thresholds
+from manyheads.errors import ConvergenceWarning, DataWarning, InputError
+from manyheads.heads import METHODS, Head, MultiClassHead, MultiLabelHead, OneVsOneHead, OneVsRestHead, SoftmaxHead
+from manyheads.losses.targets import LabelIndices
+from manyheads.model import Model, load
+from manyheads.sampling import sample, temperature_for, token_probs
+from manyheads.solver.fit import FitResult, fit, fit_path
+
+__all__ = [
+    "METHODS",
+    "ConvergenceWarning",
+    "DataWarning",
+    "FitResult",
+    "Head",
+    "InputError",
+    "LabelIndices",
+    "Model",
+    "MultiClassHead",
+    "MultiLabelHead",
+    "OneVsOneHead",
+    "OneVsRestHead",
+    "SoftmaxHead",
+    "calibrate",
+    "conformalize",
+    "estimate_priors",
+    "fit",
+    "fit_path",
+    "load",
+    "sample",
+    "set_priors",
+    "temperature_for",
+    "token_probs",
+    "tune_thresholds",
+]

@@ -1,0 +1,34 @@
+"""Where a command runs: its device and, under torchrun, its process group."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import distributed
+
+from manyheads.errors import InputError
+
+
+def chosen_device(name: object) -> torch.device:
+    if name not in ("auto", "cpu", "cuda"):
+        raise InputError(f"device is {name!r}; choose auto, cpu or cuda. Pick a GPU with CUDA_VISIBLE_DEVICES.")
+    if name == "cuda" and not torch.cuda.is_available():
+        raise InputError("device is 'cuda', but torch finds no GPU. Use device=cpu, or install a CUDA build of torch.")
+    if name == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+
+
+@contextmanager
+def process_group(device: torch.device) -> Iterator[None]:
+    """Join the other processes that torchrun started, if it started this one."""
+    if distributed.is_torchelastic_launched():
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield
+    finally:
+        if distributed.is_initialized():
+            distributed.destroy_process_group()

@@ -1,0 +1,144 @@
+"""`fit=sgd`: Lightning's Trainer, set up from the config."""
+
+import math
+import pickle
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from manyheads.app.config import Config, call, setting, target_of
+from manyheads.app.fitted import Fitted, scored
+from manyheads.app.jobs import LAST_CHECKPOINT
+from manyheads.app.lightning import hush_lightning, placement, quiet_trainer
+from manyheads.app.progress import Lines, Say
+from manyheads.data.splits import Splits
+from manyheads.errors import InputError
+from manyheads.losses.targets import LossOptions
+from manyheads.model import Model
+from manyheads.training import ClassifierModule, SplitsDataModule
+
+DEFAULT_L2 = 1e-5
+
+
+def fit_sgd(model: Model, splits: Splits, options: LossOptions, config: Config, folder: Path, say: Say) -> Fitted:
+    fit, train, head = config["fit"], splits.train, model.head
+    batch_size = _count(config, "fit.batch_size") or min(128, max(8, len(train) // 16))
+    epochs = _count(config, "trainer.max_epochs") or min(100, max(12, math.ceil(1500 * batch_size / len(train))))
+    rate = setting(config, "fit.optimizer.lr", int | float, "a positive number", lambda rate: rate > 0)
+    l2 = DEFAULT_L2 if config["l2"] == "auto" else config["l2"]
+    scheduler = fit["scheduler"] and partial(_scheduler, fit["scheduler"])
+    module = ClassifierModule(
+        head, model.backbone, l2=l2, optimizer=target_of(fit["optimizer"]), scheduler=scheduler, **options
+    )
+
+    device, dtype = head.weight.device, head.weight.dtype
+    trainer = _trainer(config, epochs, device, folder, bool(splits.val), say)
+    last = (
+        Path(trainer.strategy.broadcast(str(folder)) if torch.distributed.is_initialized() else folder)
+        / LAST_CHECKPOINT
+    )
+    if config["resume"]:
+        _restore(module, last)  # now, so that a checkpoint which does not fit gets a clear message
+    try:
+        data = SplitsDataModule(train, splits.val, batch_size=batch_size, seed=config["seed"])
+        trainer.fit(module, data, ckpt_path=last if config["resume"] else None, weights_only=True)
+    except SystemExit as stop:  # which is how Lightning ends on Ctrl-C and, with status 0, on SIGTERM
+        raise KeyboardInterrupt(f"To go on from {last}, repeat the command with out={folder} resume=true") from stop
+    if not trainer.is_global_zero:
+        return Fitted(l2, {}, None)
+
+    model.to(device, dtype)
+    history = kept = _restore(module, last)
+    if (best := last.with_stem("best")).is_file():
+        kept = _restore(module, best)
+    if not all(parameter.isfinite().all() for parameter in model.parameters()):
+        raise InputError(f"training diverged with fit.optimizer.lr={rate}. Lower it, or scale the features.")
+    class_weight = options.get("class_weight")
+    task = head.task(train.target, (len(train),), sample_weight=train.weight, class_weight=class_weight)
+    head.priors.copy_(task.class_totals() / task.weight.sum())
+    details = {"epochs": len(history), "kept_epoch": len(kept), "validation": "never fitted on", "history": history}
+    return Fitted(l2, details, scored(model, splits.val, splits.val.weight, class_weight) if splits.val else None)
+
+
+def _trainer(config: Config, epochs: int, device: torch.device, folder: Path, validates: bool, say: Say) -> Trainer:
+    settings = config["trainer"] | {"max_epochs": epochs} | placement(device, _count(config, "trainer.devices") or 1)
+    settings["logger"] = call(settings["logger"], save_dir=str(folder)) if settings["logger"] else False
+    # Checkpoints lie at the ends of epochs, because Lightning repeats and skips rows when it resumes inside one.
+    # The last has a callback of its own: beside a monitor, it would go stale once the loss stops improving.
+    checkpoint = partial(
+        ModelCheckpoint, (folder / LAST_CHECKPOINT).parent, save_on_train_epoch_end=True, enable_version_counter=False
+    )
+    callbacks: list[Callback] = [
+        _Epochs(config["seed"], Lines() if settings["strategy"] == "ddp_spawn" else say),
+        checkpoint("last", every_n_epochs=_count(config, "fit.checkpoint_every") or 1),
+    ]
+    if validates:
+        callbacks.append(
+            checkpoint("best", monitor="val_log_loss", every_n_epochs=settings.get("check_val_every_n_epoch", 1))
+        )
+        if patience := _count(config, "fit.patience"):
+            callbacks.append(EarlyStopping("val_log_loss", patience=patience))
+    try:
+        return quiet_trainer(**settings, callbacks=callbacks, use_distributed_sampler=False)
+    except (MisconfigurationException, TypeError, ValueError) as error:
+        raise InputError(f"the trainer settings are refused: {error}") from error
+
+
+def _scheduler(node: Config, optimizer: Any, steps: int) -> Any:
+    return call(node, optimizer=optimizer, total_steps=steps, T_max=steps, total_iters=steps)
+
+
+def _count(config: Config, key: str) -> int | None:
+    return setting(config, key, int | None, "a whole number from 1", lambda count: count > 0)
+
+
+def _restore(module: ClassifierModule, path: Path) -> list[dict[str, float]]:
+    """Load a checkpoint's weights, and return its history."""
+    try:
+        checkpoint = torch.load(path, "cpu", weights_only=True)
+        module.load_state_dict(checkpoint["state_dict"])
+        return checkpoint["history"]
+    except (RuntimeError, KeyError, EOFError, pickle.UnpicklingError) as error:
+        raise InputError(
+            f"{path} is damaged, or is of another model. Resume with the settings of the first run."
+        ) from error
+
+
+class _Epochs(Callback):
+    """Seeds each epoch, so that a resumed run equals an unbroken one, and shows progress. The checkpoint at the start
+    is the one that an interruption of the first epoch leaves."""
+
+    def __init__(self, seed: int, say: Say) -> None:
+        self._seed, self._say = seed, say
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        hush_lightning()  # again, for a process that was spawned
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if trainer.global_step == 0:
+            self._save(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
+        torch.manual_seed((self._seed * 100_003 + trainer.current_epoch) * trainer.world_size + trainer.global_rank)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, index: int
+    ) -> None:
+        if index % 20 == 0 and trainer.is_global_zero:
+            loss = trainer.callback_metrics.get("val_log_loss")
+            news = (
+                f"epoch {trainer.current_epoch + 1} of {trainer.max_epochs}, {index / trainer.num_training_batches:.0%}"
+            )
+            self._say(news if loss is None else f"{news}: validation log loss {loss:.4f}")
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._save(trainer)
+
+    def _save(self, trainer: Trainer) -> None:
+        folder = Path(getattr(trainer.checkpoint_callback, "dirpath", ""))
+        trainer.save_checkpoint(folder / Path(LAST_CHECKPOINT).name, weights_only=False)

@@ -1,0 +1,101 @@
+"""`manyheads predict`: one output row for each input row, streamed."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from manyheads.app.config import Config, setting
+from manyheads.app.devices import chosen_device
+from manyheads.app.progress import progress
+from manyheads.data.files.array_files import feature_batches
+from manyheads.data.files.formats import TABLE_FORMATS, existing_file, format_of
+from manyheads.data.files.output import table_writer
+from manyheads.data.files.table_files import Spelling, read_batches
+from manyheads.data.tables.encoding import TableInputs
+from manyheads.errors import InputError
+from manyheads.heads import MultiClassHead
+from manyheads.matrix import Matrix
+from manyheads.memory import slices
+from manyheads.model import Model, load
+
+MOST_PROBABILITY_COLUMNS, DEFAULT_TOP_K = 1_000, 5
+
+
+def run(config: Config) -> None:
+    source, output = (
+        existing_file(setting(config, "input", str, "input=FILE")),
+        Path(setting(config, "output", str, "output=FILE")).expanduser(),
+    )
+    if output.exists() and output.samefile(source):
+        raise InputError(f"output is the input file, {source}. Give another name.")
+    model = load(setting(config, "model", str, "model=RUN/model")).to(chosen_device(config["device"]))
+    top_k = setting(config, "top_k", int | None, "a whole number from 1", lambda count: count > 0)
+    top_k = min(top_k or DEFAULT_TOP_K * (len(model.classes) > MOST_PROBABILITY_COLUMNS), len(model.classes))
+    if setting(config, "threshold", int | float | None, "a probability", lambda cut: 0 <= cut <= 1) is not None:
+        if not model.head.multilabel:
+            raise InputError("threshold is for multi-label models, and this one picks one class.")
+        model.head.get_buffer("thresholds").fill_(config["threshold"])
+
+    rows, names = 0, pa.array(model.classes, pa.string())
+    with progress() as say, table_writer(output) as write:
+        for features, ids in _batches(source, model, config):
+            for block in slices(len(features), model.block_rows):
+                columns = _predictions(
+                    model, names, model.head(model.embed(features, block, rows - block.start)).detach(), top_k
+                )
+                if ids is not None:
+                    columns = {f"{ids.name} (input)" if ids.name in columns else ids.name: ids.cells[block]} | columns
+                write(pa.table(columns))
+                rows += block.stop - block.start
+                say(f"{rows:,} rows")
+        if not rows:
+            raise InputError(f"{source} has no rows to predict.")
+    print(f"Wrote {rows:,} predictions to {output}.")
+
+
+def _batches(source: Path, model: Model, config: Config) -> Iterator[tuple[Matrix, Any]]:
+    """Encoded rows, each batch with its id column if one was asked for."""
+    inputs, carried = model.inputs, [config["id"]] if config["id"] else []
+    if (format_of(source) in TABLE_FORMATS) != isinstance(inputs, TableInputs):
+        kind = (
+            "a table (CSV, Parquet or xlsx)"
+            if isinstance(inputs, TableInputs)
+            else "an array (npz, npy, safetensors or LIBSVM)"
+        )
+        raise InputError(f"this model was trained on {kind}, and {source} is not one. Give the input in that form.")
+    if isinstance(inputs, TableInputs):
+        spelling = Spelling(config["encoding"], config["decimal"], config["dates"])
+        for table in read_batches(source, [*inputs.names, *carried], spelling):
+            yield inputs.encode(table), table.column(*table.find(carried)) if carried else None
+        for note in table.source.notes:
+            print(note)
+        return
+    if carried:
+        raise InputError(f"id names a column of a table, and {source} has none. The output is in the input's order.")
+    for batch in feature_batches(source, inputs.width or 1, getattr(inputs, "libsvm_first_index", 1)):
+        yield inputs.encode(batch), None
+
+
+def _predictions(model: Model, names: Any, scores: Any, top_k: int) -> dict[str, Any]:
+    head = model.head
+    decided = head.decide(scores).cpu().numpy()
+    columns = {"prediction": _lists(names, decided) if head.multilabel else names.take(decided)}
+    if isinstance(head, MultiClassHead) and head.has_sets:
+        columns["prediction_set"] = _lists(names, head.sets(scores).cpu().numpy())
+    if not top_k:
+        probs = head.probabilities(scores).T.contiguous().cpu().numpy()
+        return columns | {f"p_{name}": column for name, column in zip(model.classes, probs, strict=True)}
+    for place, (probs, indices) in enumerate(
+        zip(*(part.T.cpu().numpy() for part in head.top_k(scores, top_k)), strict=True), 1
+    ):
+        columns |= {f"top{place}_class": names.take(indices), f"top{place}_probability": probs}
+    return columns
+
+
+def _lists(names: Any, chosen: np.ndarray) -> Any:
+    return pa.ListArray.from_arrays(
+        np.append(0, chosen.sum(1).cumsum()).astype(np.int32), names.take(chosen.nonzero()[1])
+    )

@@ -1,0 +1,31 @@
+"""Progress on stderr: on a terminal, one line that keeps changing; in a log, a new line every few seconds."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.text import Text
+
+Say = Callable[[object], None]
+
+
+@contextmanager
+def progress(live: bool = True) -> Iterator[Say]:
+    screen = Console(stderr=True)
+    if live and screen.is_terminal:
+        with screen.status("Reading the data") as status:
+            yield lambda news: status.update(Text(str(news)))
+    else:
+        yield Lines()
+
+
+class Lines:
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def __call__(self, news: object) -> None:
+        if time.monotonic() - self._last >= 5:
+            self._last = time.monotonic()
+            print(news, file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""Built-in data sets, file readers, feature encoding and splits."""

@@ -1,0 +1,1 @@
+"""Users' files: tables, arrays and LIBSVM text in, and predictions out."""

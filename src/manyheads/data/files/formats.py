@@ -1,0 +1,69 @@
+"""Which reader a file needs, and opening it through its compression."""
+
+import bz2
+import gzip
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from manyheads.errors import InputError
+
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_FORMATS = {
+    "delimited": (".csv", ".tsv", ".tab"),
+    "parquet": (".parquet", ".pq"),
+    "spreadsheet": (".xlsx", ".xlsm", ".xls", ".ods"),
+    "npz": (".npz",),
+    "npy": (".npy",),
+    "safetensors": (".safetensors",),
+    "libsvm": (".svm", ".libsvm", ".svmlight"),
+    "unread": (".pkl", ".pickle", ".pt", ".pth", ".joblib", ".json", ".jsonl", ".zip", ".h5", ".feather", ".arrow"),
+}
+TABLE_FORMATS = ("delimited", "parquet", "spreadsheet")
+_LIBSVM_LINE = re.compile(rb"^[-+\d.,e]*([ \t]+(qid|\d+):[-+\d.eE]+)+\s*(#.*)?$", re.MULTILINE)
+
+
+def existing_file(name: str) -> Path:
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise InputError(f"{path} is a folder; give a file." if path.is_dir() else f"there is no file {path}.")
+    if not path.stat().st_size:
+        raise InputError(f"{path} is empty.")
+    return path
+
+
+def format_of(path: Path) -> str:
+    """By the extension. Text with none that we know is LIBSVM if it looks so, and otherwise a table."""
+    suffix = (path.with_suffix("") if path.suffix.lower() in _OPENERS else path).suffix.lower()
+    known = next((name for name, suffixes in _FORMATS.items() if suffix in suffixes), None)
+    if known == "unread":
+        raise InputError(
+            f"{path}: {suffix} files are not read. Save it as CSV, Parquet, xlsx, npz, npy or safetensors."
+        )
+    if known:
+        return known
+    with reading(path, "text"), open_bytes(path) as stream:
+        return "libsvm" if _LIBSVM_LINE.search(b"".join(stream.readline(2**24) for _ in range(20))) else "delimited"
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    return _OPENERS.get(path.suffix.lower(), open)(path, "rb")
+
+
+@contextmanager
+def reading(path: Path, what: str, *errors: type[Exception]) -> Iterator[None]:
+    """Turn a reader's own complaints into ours."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, *errors) as error:
+        cause = " ".join(str(error).split())[:200].rstrip(".")
+        raise InputError(
+            f"{path} cannot be read as {what} ({cause}). Check that it is whole, or save it again."
+        ) from error

@@ -1,0 +1,67 @@
+"""From a loaded data set to encoded splits. Rows are set aside first, so that they steer nothing."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from manyheads.data.dataset import Dataset, Split
+from manyheads.data.inputs import ArrayInputs, Inputs
+from manyheads.errors import InputError
+from manyheads.folds import hold_out, rarest_labels
+from manyheads.matrix import Matrix
+
+_MOST_VALIDATION_ROWS = 20_000
+
+
+@dataclass
+class Splits:
+    train: Split
+    val: Split | None
+    conformal: Split | None
+    test: Split | None
+    inputs: Inputs
+    columns: dict[str, str]  # what became of each column of a table
+
+    @property
+    def rows(self) -> dict[str, int]:
+        parts = {"train": self.train, "val": self.val, "conformal": self.conformal, "test": self.test}
+        return {name: len(split) for name, split in parts.items() if split}
+
+
+def make_splits(dataset: Dataset, seed: int, *, val_fraction: float = 0, conformal_fraction: float = 0) -> Splits:
+    """Draw the splits that the data set does not bring, then encode all of them as the training rows dictate."""
+    train, val, test = dataset.train, dataset.val, dataset.test
+    if test is None:
+        train, test = _set_aside(train, _checked("data.test_fraction", dataset.test_fraction), seed)
+    train, conformal = _set_aside(train, conformal_fraction, seed + 1)
+    if val is None:
+        most = max(_MOST_VALIDATION_ROWS, 2 * len(dataset.classes)) / max(1, len(train))
+        train, val = _set_aside(train, min(_checked("fit.val_fraction", val_fraction), most), seed + 2)
+    if not train:
+        raise InputError(f"{dataset.name} has no rows to train on.")
+
+    parts, columns = [train, val, conformal, test], {}
+    if dataset.learn_inputs:
+        inputs, columns = dataset.learn_inputs(train.features)
+        parts = [replace(split, features=inputs.encode(split.features)) if split else None for split in parts]
+    else:
+        assert isinstance(train.features, Matrix)
+        inputs = dataset.inputs or ArrayInputs(train.features.width)
+    return Splits(parts[0] or train, parts[1] or None, parts[2] or None, parts[3] or None, inputs, columns)
+
+
+def _set_aside(split: Split, fraction: float, seed: int) -> tuple[Split, Split | None]:
+    if not fraction:
+        return split, None
+    strata = split.target
+    if strata.ndim == 2:
+        totals = sum((part.sum(0) for part in strata.split(4096)), torch.zeros(strata.shape[1]))
+        strata = torch.cat([rarest_labels(part, totals) for part in strata.split(4096)])
+    held = hold_out(strata, fraction, seed, split.groups)
+    return split.subset(~held), split.subset(held) if held.any() else None
+
+
+def _checked(key: str, fraction: float) -> float:
+    if isinstance(fraction, str) or not 0 <= fraction <= 0.5:
+        raise InputError(f"{key} is {fraction!r}; give a share from 0 to 0.5.")
+    return fraction

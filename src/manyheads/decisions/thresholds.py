@@ -1,0 +1,69 @@
+"""For each label, the probability above which saying yes gives the best F1."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manyheads.errors import InputError
+from manyheads.heads import Head
+from manyheads.memory import rows_within, slices
+from manyheads.scored import Scored, score_rows
+
+FEWEST_POSITIVES = 10
+_MOST_ENTRIES = 2**23
+
+
+def tune_thresholds(
+    head: Head, features: Any, target: Any, *, min_positives: int = FEWEST_POSITIVES, sample_weight: Any = None
+) -> Tensor:
+    """Set `head.thresholds` to each label's best F1 cut on these held-out rows, and return them.
+
+    Labels with fewer than `min_positives` positive rows share one cut: the best for those labels together or, if
+    even together they have too few, for all labels together.
+    """
+    if not head.multilabel:
+        raise InputError(f"{type(head).__name__} picks one class and has no thresholds; try mh.conformalize.")
+    return tune_thresholds_scored(head, score_rows(head, features, target, sample_weight=sample_weight), min_positives)
+
+
+def tune_thresholds_scored(head: Head, held_out: Scored, min_positives: int = FEWEST_POSITIVES) -> Tensor:
+    thresholds = head.get_buffer("thresholds")
+    positives = torch.stack([(block.truth > 0.5).sum(0) for block in held_out]).sum(0)
+    rare = positives < max(1, min_positives)
+    pooled = rare if positives[rare].sum() >= max(1, min_positives) else torch.ones_like(rare)
+    rows = sum(len(block.rows) for block in held_out)
+    pool, pool_positives = thresholds.new_empty(3, 0), thresholds.new_zeros(1)
+    for labels in slices(head.num_classes, rows_within(_MOST_ENTRIES, rows)):
+        entries = _entries(head, held_out, labels).to(thresholds.dtype)
+        thresholds[labels] = _best_cuts(entries, entries[1].sum(-1))
+        if rare.any():
+            pool = torch.cat([pool, entries[:, pooled[labels]].flatten(1)], 1)
+            pool_positives += entries[1, pooled[labels]].sum()
+            if pool.shape[1] > _MOST_ENTRIES:  # no cut worth having lies below so many
+                pool = pool[:, pool[0].topk(_MOST_ENTRIES, sorted=False).indices]
+    if rare.any():
+        thresholds[rare] = _best_cuts(pool[:, None], pool_positives) if pool_positives else 0.5
+    return thresholds.clone()
+
+
+def _entries(head: Head, held_out: Scored, labels: slice) -> Tensor:
+    """(3, labels, rows): the probability, the weight as a positive, and the weight as a prediction."""
+    parts = []
+    for block in held_out:
+        truth, weight = block.truth[:, labels], block.weight[:, None]
+        probs = head.probabilities(block.scores)[:, labels]
+        parts.append(torch.stack([probs, weight * (truth > 0.5), weight * (truth >= 0)]).mT)
+    return torch.cat(parts, -1)
+
+
+def _best_cuts(entries: Tensor, positives: Tensor) -> Tensor:
+    """F1 is 2·hits / (predicted + positives). Sorting gives it for every cut at once."""
+    probs, order = entries[0].sort(descending=True)
+    hits, predicted = (weights.gather(-1, order).double().cumsum(-1) for weights in entries[1:])
+    below = torch.cat([probs[:, 1:], torch.zeros_like(probs[:, :1])], -1)
+    f1 = (2 * hits / (predicted + positives[:, None])).nan_to_num(0).masked_fill(probs == below, -1)
+    best = f1.argmax(-1, keepdim=True)
+    last_in, first_out = probs.gather(-1, best)[:, 0], below.gather(-1, best)[:, 0]
+    halfway = (last_in + first_out) / 2
+    return torch.where(halfway < last_in, halfway, first_out)

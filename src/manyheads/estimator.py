@@ -1,0 +1,151 @@
+"""The heads and the exact fit as a scikit-learn estimator."""
+
+import math
+import warnings
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn import exceptions
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import Tags, compute_sample_weight
+from sklearn.utils.multiclass import check_classification_targets, type_of_target
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, column_or_1d, validate_data
+
+from manyheads.errors import ConvergenceWarning, InputError
+from manyheads.heads import METHODS, Head
+from manyheads.matrix import as_tensor
+from manyheads.solver.fit import fit
+
+_FEATURES: dict[str, Any] = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
+
+
+class HeadClassifier(ClassifierMixin, BaseEstimator):
+    """Logistic regression by `manyheads.fit`.
+
+    method: "softmax" stands for `LogisticRegression`, "ovr" and "ovo" for the wrappers of those names around it.
+        "ovr" and "multilabel" also take a 0-or-1 matrix as y.
+    C, class_weight, fit_intercept: as in `LogisticRegression`.
+    tol: the relative gap to the optimal objective. By default 1e-4 for float32 input, and for float64 input as
+        small as float64 can resolve.
+    device: where the fit runs. The fitted head, `head_`, is on the CPU.
+    """
+
+    def __init__(
+        self,
+        method: str = "softmax",
+        *,
+        C: float = 1.0,
+        class_weight: Any = None,
+        fit_intercept: bool = True,
+        tol: float | None = None,
+        max_iter: int = 1000,
+        device: str = "cpu",
+    ) -> None:
+        self.method, self.C, self.class_weight, self.fit_intercept = method, C, class_weight, fit_intercept
+        self.tol, self.max_iter, self.device = tol, max_iter, device
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        if self.method not in METHODS:
+            raise InputError(f"method is {self.method!r}; choose one of {', '.join(METHODS)}.")
+        if not isinstance(self.C, Real) or not float(self.C) > 0:
+            raise InputError(f"C is {self.C!r}; give a number above 0.")
+        X, y = validate_data(self, X, y, multi_output=True, **_FEATURES)
+        check_classification_targets(y)
+        weight = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
+        method, target, weight = self._read_target(y, weight)
+        options = {"decision": "coupling"} if method == "ovo" else {}
+        dtype = torch.float64 if X.dtype == np.float64 else torch.float32
+        with torch.device("meta"):  # so that fitting draws nothing from torch's global generator
+            head = METHODS[method](X.shape[1], len(self.classes_), self.fit_intercept, dtype=dtype, **options)  # type: ignore[arg-type]
+        head.to_empty(device=self.device)
+        # scikit-learn fits two classes with one weight vector, which a softmax splits into two halves.
+        shares = 2 if method == "softmax" and len(self.classes_) == 2 else 1
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            result = fit(
+                head,
+                X,
+                target,
+                l2=shares / (self.C * weight.sum()),
+                sample_weight=weight,
+                tol=self.tol or (1e-20 if dtype == torch.float64 else 1e-4),
+                max_iterations=self.max_iter,
+                class_names=self.classes_.tolist(),
+                distributed=False,
+            )
+        for warning in caught:
+            if warning.category is not ConvergenceWarning:
+                warnings.warn(warning.message, stacklevel=2)
+            elif not result.gap <= (self.tol or 1e-10):
+                warnings.warn(str(warning.message), exceptions.ConvergenceWarning, stacklevel=2)
+        self.head_: Head = head.cpu().requires_grad_(False)
+        self.n_iter_ = np.array([result.iterations])
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        features = self._features(X)
+        decided = self.head_.predict(features).numpy()
+        return decided.astype(int) if self.head_.multilabel else self.classes_[decided]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        features = self._features(X)
+        return self.head_.predict_proba(features).numpy()
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        with np.errstate(divide="ignore"):
+            return np.log(self.predict_proba(X))
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """One score for each class, the largest for the predicted one; for two classes, the second's log-odds."""
+        features = self._features(X)
+        if self._binary:
+            log_probs = self.head_.read(features, self.head_.log_probabilities).numpy()
+            return log_probs[:, 1] - log_probs[:, 0]
+        reading = self.head_.log_probabilities if self.method == "ovo" else torch.clone
+        return self.head_.read(features, reading).numpy()
+
+    @property
+    def coef_(self) -> np.ndarray:
+        return self._as_sklearn(self.head_.weight.numpy())
+
+    @property
+    def intercept_(self) -> np.ndarray:
+        bias = self.head_.bias
+        return self._as_sklearn(np.zeros(self.head_.num_scores) if bias is None else bias.numpy())
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.classifier_tags.multi_label = self.method in ("ovr", "multilabel")
+        return tags
+
+    def _read_target(self, y: Any, weight: np.ndarray) -> tuple[str, Any, np.ndarray]:
+        if type_of_target(y) == "multilabel-indicator" and self.method in ("ovr", "multilabel"):
+            if self.class_weight is not None:
+                raise InputError("class_weight has no meaning for rows with several labels; use sample_weight.")
+            self.classes_ = np.arange(y.shape[1])
+            return "multilabel", y, weight
+        self.classes_, target = np.unique(column_or_1d(y, warn=True), return_inverse=True)
+        if len(self.classes_) < 2:
+            raise InputError(f"y holds only one class, {self.classes_[0]!r}; a classifier needs at least 2.")
+        if isinstance(self.class_weight, str) and self.class_weight == "balanced":
+            totals = np.bincount(target, weight)
+            weight = weight * (totals.sum() / len(totals) / np.where(totals > 0, totals, math.inf))[target]
+        elif self.class_weight is not None:
+            weight = weight * compute_sample_weight(self.class_weight, self.classes_[target])
+        # Two classes are one yes-or-no problem whatever the method, as in scikit-learn.
+        return "softmax" if len(self.classes_) == 2 else self.method.replace("multilabel", "ovr"), target, weight
+
+    @property
+    def _binary(self) -> bool:
+        return len(self.classes_) == 2 and not self.head_.multilabel
+
+    def _as_sklearn(self, rows: np.ndarray) -> np.ndarray:
+        if self._binary:
+            return rows[1:] - rows[:1]
+        return -rows if self.method == "ovo" else rows
+
+    def _features(self, X: Any) -> torch.Tensor:
+        check_is_fitted(self, "head_")
+        return as_tensor(validate_data(self, X, reset=False, **_FEATURES), "X")

@@ -1,0 +1,124 @@
+"""Rows of features wherever they live: a tensor, an array, a memory map or a sparse matrix."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manyheads.errors import InputError
+
+Rows = slice | Tensor
+
+# torch announces, once a process, that its CSR tensors are in beta. That is nothing a user can act on.
+warnings.filterwarnings("ignore", message="Sparse CSR tensor support is in beta")
+
+
+def as_tensor(values: Any, what: str) -> Tensor:
+    """View a tensor, an array, a SciPy sparse matrix or nested lists as a tensor, with no copy where possible."""
+    if isinstance(values, Tensor):
+        return values
+    if hasattr(values, "tocsr"):
+        sparse = values.tocsr()
+        if not sparse.has_canonical_format:
+            sparse = sparse.copy()
+            sparse.sum_duplicates()
+        return csr(*(as_tensor(part, what) for part in (sparse.indptr, sparse.indices, sparse.data)), sparse.shape[1])
+    import numpy as np
+
+    try:
+        array = np.asarray(values)
+        if not array.dtype.isnative or min(array.strides, default=0) < 0:
+            array = np.ascontiguousarray(array, dtype=array.dtype.newbyteorder("="))
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # read-only arrays are only read
+            return torch.from_numpy(array)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{what} must be a rectangular array of numbers; got {values!r:.60}.") from error
+
+
+def csr(starts: Tensor, columns: Tensor, values: Tensor, width: int) -> Tensor:
+    return torch.sparse_csr_tensor(starts, columns, values, (len(starts) - 1, width), check_invariants=False)
+
+
+def is_sparse(tensor: Tensor) -> bool:
+    return tensor.layout != torch.strided
+
+
+def take_rows(table: Tensor, rows: Rows) -> Tensor:
+    """`table[rows]`, for CSR tensors too."""
+    if not is_sparse(table):
+        return table[rows] if isinstance(rows, slice) else table.index_select(0, rows.to(table.device))
+    starts = table.crow_indices()
+    entries: Rows
+    if isinstance(rows, slice):
+        first, last, _ = rows.indices(table.shape[0])
+        entries = slice(int(starts[first]), int(starts[last]))
+        new_starts = starts[first : last + 1] - starts[first]
+    else:
+        rows = rows.to(table.device)
+        lengths = starts[rows + 1] - starts[rows]
+        new_starts = torch.cat([starts[:1], lengths.cumsum(0, dtype=starts.dtype)])
+        entries = (starts[rows] - new_starts[:-1]).repeat_interleave(lengths)
+        entries += torch.arange(len(entries), device=table.device)
+    return csr(new_starts, table.col_indices()[entries], table.values()[entries], table.shape[1])
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """An N × D table, or some of its rows. Choosing rows copies nothing until they are taken."""
+
+    table: Tensor
+    chosen: Tensor | None = None
+
+    @classmethod
+    def of(cls, features: Any) -> "Matrix":
+        """Wrap features of shape (..., D), with the leading dimensions flattened."""
+        if isinstance(features, Matrix):
+            return features
+        table = as_tensor(features, "features").detach()
+        if table.ndim < 2 or table.is_complex():
+            raise InputError(
+                f"features have shape {tuple(table.shape)} and type {table.dtype}; give real numbers, rows by columns."
+            )
+        return cls(table.to_sparse_csr() if is_sparse(table) else table.flatten(0, -2))
+
+    def __len__(self) -> int:
+        return self.table.shape[0] if self.chosen is None else len(self.chosen)
+
+    @property
+    def width(self) -> int:
+        return self.table.shape[1]
+
+    @property
+    def sparse(self) -> bool:
+        return is_sparse(self.table)
+
+    @property
+    def row_entries(self) -> int:
+        """How many numbers a row holds, on average."""
+        return self.table.values().numel() // max(1, self.table.shape[0]) + 1 if self.sparse else self.width
+
+    def subset(self, rows: Tensor) -> "Matrix":
+        rows = rows.cpu()
+        return Matrix(self.table, rows if self.chosen is None else self.chosen[rows])
+
+    def take(self, rows: Rows = slice(None)) -> Tensor:
+        if self.chosen is not None:
+            rows = self.chosen[rows if isinstance(rows, slice) else rows.cpu()]
+        return take_rows(self.table, rows)
+
+
+def check_finite(block: Tensor, rows: Rows, source: str = "features") -> None:
+    """Refuse a block that holds NaN or infinity. `rows` says where in the whole the block lies."""
+    values = block.values() if is_sparse(block) else block
+    if not values.is_floating_point() or values.sum().isfinite() or values.isfinite().all():
+        return
+    entries = (block if is_sparse(block) else block.masked_fill(block.isfinite(), 0)).to_sparse_coo()
+    first = int((~entries.values().isfinite()).nonzero()[0])
+    row, column = entries.indices()[:, first].tolist()
+    row = (rows.start or 0) + row if isinstance(rows, slice) else int(rows[row])
+    raise InputError(
+        f"{source}: row {row}, column {column} (counted from 0) is {float(entries.values()[first])}. "
+        "Fill in or drop the values that are NaN or infinite."
+    )

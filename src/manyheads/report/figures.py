@@ -1,0 +1,162 @@
+"""Figures of what was measured: confusion, reliability, the course of the fit, and precision against recall."""
+
+import math
+from typing import Any
+
+import numpy as np
+from matplotlib.colors import PowerNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+from sklearn.metrics import precision_recall_curve
+from torch import Tensor
+
+from manyheads.report.style import BLUE, FAINT, INK, MUTED, ORANGE, percent, short
+
+MOST_NAMED_CLASSES, MOST_CONFUSED_CLASSES, MOST_PANELS = 80, 30, 30
+
+
+def confusion_figure(matrix: list[list[int]], classes: list[str]) -> Figure:
+    """Shaded by each count's share of its true class. Of very many classes, those most often confused are shown."""
+    counts = np.array(matrix)
+    shares = counts / counts.sum(1, keepdims=True).clip(1)
+    if len(classes) > MOST_NAMED_CLASSES:
+        errors = counts * (1 - np.eye(len(counts), dtype=int))
+        pairs = np.column_stack(np.unravel_index(np.argsort(-errors, None, kind="stable")[:900], errors.shape))
+        kept = sorted(list(dict.fromkeys(pairs.ravel()))[:MOST_CONFUSED_CLASSES])
+        counts, shares, classes = counts[np.ix_(kept, kept)], shares[np.ix_(kept, kept)], [classes[k] for k in kept]
+    size, names = len(classes), [short(name) for name in classes]
+    font, longest = 9 if size <= 20 else 7.5 if size <= 40 else 6, max(map(len, names))
+    side = min(8.0, 2.2 + 0.32 * size) + 0.008 * font * longest
+    figure = Figure(figsize=(side + 0.9, side))
+    axes = figure.subplots()
+    image = axes.imshow(shares, cmap="Blues", norm=PowerNorm(0.45, 0, 1), interpolation="none")
+    tilt: Any = (
+        {}
+        if longest <= 3 and size <= 20
+        else {"rotation": 45 if size <= 20 else 90, "ha": "right", "rotation_mode": "anchor"}
+    )
+    axes.set_xticks(range(size), names, fontsize=font, va="center" if size > 20 else "top", **tilt)
+    axes.set_yticks(range(size), names, fontsize=font)
+    axes.set(xlabel="Predicted class", ylabel="True class")
+    axes.tick_params(length=0)
+    axes.spines[:].set(visible=True, color=FAINT)
+    for row, column in zip(*counts.nonzero(), strict=True) if size <= MOST_CONFUSED_CLASSES else ():
+        colour = "white" if shares[row, column] > 0.35 else INK
+        axes.text(column, row, counts[row, column], ha="center", va="center", color=colour, fontsize=font - 0.5)
+    bar = figure.colorbar(image, shrink=min(0.7, 3 / side), format=percent(), ticks=[0, 0.05, 0.25, 0.5, 1])
+    bar.set_label("Share of the true class")
+    bar.outline.set(visible=False)
+    return figure
+
+
+def label_confusion_figure(matrices: list[Any], labels: list[str]) -> Figure:
+    chosen = _most_frequent([sum(matrix[1]) for matrix in matrices])
+    figure, panels = _panels(len(chosen), 1.55)
+    for axes, label in zip(panels, chosen, strict=False):
+        counts = np.array(matrices[label])
+        shares = counts / counts.sum(1, keepdims=True).clip(1)
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none")
+        for (row, column), count in np.ndenumerate(counts):
+            axes.text(
+                column, row, count, ha="center", va="center", color="white" if shares[row, column] > 0.55 else INK
+            )
+        axes.set(xticks=[0, 1], yticks=[0, 1], xticklabels=["no", "yes"], yticklabels=["no", "yes"])
+        axes.set_title(short(labels[label], 16), fontsize=9)
+        axes.tick_params(length=0)
+        axes.spines[:].set_visible(False)
+    figure.supxlabel("Predicted", fontsize=9)
+    figure.supylabel("True", fontsize=9)
+    return figure
+
+
+def reliability_figure(before: dict[str, Any] | None, after: dict[str, Any]) -> Figure:
+    figure = Figure(figsize=(4.4, 4.4))
+    axes, counts = figure.subplots(2, sharex=True, height_ratios=[4, 1])
+    axes.plot([0, 1], [0, 1], color=FAINT, zorder=0)
+    curves = [("Before", before, ORANGE), ("After", after, BLUE)] if before else [("Uncalibrated", after, BLUE)]
+    for place, (name, figures, colour) in enumerate(curves):
+        bins = {key: np.array(values) for key, values in figures["reliability"].items()}
+        label = f"{name}: error {figures['calibration_error']:.1%}"
+        axes.plot(bins["confidence"], bins["frequency"], "o-", color=colour, label=label, markersize=4, clip_on=False)
+        width = 0.08 / len(curves)
+        counts.bar(
+            (bins["confidence"] * 10).clip(0, 9).astype(int) / 10 + 0.01 + place * width,
+            bins["count"],
+            width,
+            align="edge",
+            color=colour,
+        )
+    axes.set(xlim=(0, 1), ylim=(0, 1), ylabel="How often it came true")
+    axes.legend(loc="lower right")
+    axes.yaxis.set_major_formatter(percent())
+    counts.set(xlabel="Probability given", ylabel="Count", yscale="log", ylim=(0.5, None))
+    counts.xaxis.set_major_formatter(percent())
+    _plain_log_ticks(counts.yaxis, "{:,.0f}")
+    return figure
+
+
+def path_figure(penalties: list[float], log_losses: list[float], chosen: float) -> Figure:
+    figure = Figure(figsize=(4.4, 4.4))
+    axes = figure.subplots()
+    axes.plot(penalties, log_losses, "o-", color=BLUE, markersize=4)
+    least = log_losses[penalties.index(chosen)]
+    axes.plot(chosen, least, "o", color=ORANGE, markersize=9, label=f"Chosen: {chosen:.2g}")
+    axes.set(xscale="log", xlabel="Penalty l2", ylabel="Validation log loss", ylim=(0, None))
+    _plain_log_ticks(axes.xaxis, "{:.0e}")
+    axes.legend(loc="upper left")
+    return figure
+
+
+def learning_figure(history: list[dict[str, float]], kept_epoch: int) -> Figure:
+    figure = Figure(figsize=(4.4, 4.4))
+    axes = figure.subplots()
+    for key, name, colour in (("train_loss", "Training loss", MUTED), ("val_log_loss", "Validation log loss", BLUE)):
+        if points := [(epoch["epoch"], epoch[key]) for epoch in history if key in epoch]:
+            axes.plot(
+                *zip(*points, strict=True),
+                color=colour,
+                label=name,
+                marker="o" if len(points) < 30 else None,
+                markersize=3,
+            )
+    axes.axvline(kept_epoch, color=ORANGE, linestyle=":", label=f"Kept: epoch {kept_epoch}")
+    axes.set(xlabel="Epoch", ylabel="Loss", ylim=(0, None))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.legend()
+    return figure
+
+
+def precision_recall_figure(
+    probs: Tensor, truth: Tensor, labels: list[str], per_class: Any, cuts: list[float]
+) -> Figure:
+    chosen = [label for label in _most_frequent(per_class["support"]) if truth[:, label].max() > 0] or [0]
+    figure, panels = _panels(len(chosen), 1.55 if len(chosen) > 4 else 2.3)
+    for axes, label in zip(panels, chosen, strict=False):
+        if truth[:, label].max() > 0:
+            precision, recall, _ = precision_recall_curve(truth[:, label] > 0, probs[:, label])
+            points = np.unique(np.searchsorted(-recall, -np.linspace(1, 0, 120), side="right") - 1)
+            axes.plot(recall[points], precision[points], color=BLUE, linewidth=1.2, clip_on=False)
+        axes.plot(per_class["recall"][label], per_class["precision"][label], "o", color=ORANGE, clip_on=False)
+        axes.set_title(f"{short(labels[label], 16)}\ncut {cuts[label]:.2f}", fontsize=8.5)
+        axes.set(xlim=(0, 1), ylim=(0, 1), xticks=[0, 1], yticks=[0, 1])
+    figure.supxlabel("Recall", fontsize=9)
+    figure.supylabel("Precision", fontsize=9)
+    return figure
+
+
+def _most_frequent(support: list[int]) -> list[int]:
+    return sorted(np.argsort(-np.array(support), kind="stable")[:MOST_PANELS].tolist())
+
+
+def _panels(count: int, side: float) -> tuple[Figure, list[Any]]:
+    columns = min(count, 6)
+    rows = math.ceil(count / columns)
+    figure = Figure(figsize=(side * columns + 0.3, (side + 0.1) * rows + 0.3))
+    return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+
+
+def _plain_log_ticks(axis: Any, spelling: str) -> None:
+    axis.set_major_formatter(
+        FuncFormatter(lambda value, _: spelling.format(value).replace("e-0", "e-").replace("e+00", ""))
+    )
+    axis.set_minor_formatter(NullFormatter())

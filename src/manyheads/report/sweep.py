@@ -1,0 +1,124 @@
+"""The comparison at the end of a sweep: a table on the screen, summary.csv, and a page."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from manyheads.data.files.output import table_writer
+from manyheads.report.pages import write_page
+from manyheads.report.record import FIGURE_NAMES, shown
+from manyheads.report.style import data_url
+from manyheads.report.console import console, plain, table
+
+_MOST_PICTURES = 12
+
+
+@dataclass
+class Job:
+    folder: Path
+    settings: dict[str, str]  # of the swept keys
+    metrics: dict[str, Any] | None
+    failure: str | None
+
+    @property
+    def label(self) -> str:
+        return _label(self.settings)
+
+
+@dataclass
+class Group:
+    """The finished jobs that differ only in their seed."""
+
+    settings: dict[str, str]
+    jobs: list[Job]
+
+    def spread(self, part: str, figure: str) -> tuple[float | None, float | None]:
+        """The mean and the standard deviation, as far as there are values for them."""
+        parts = [(job.metrics or {}).get(part, {}) for job in self.jobs]
+        values = [measured[figure] for measured in parts if figure in measured]
+        return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
+
+    @property
+    def validation_loss(self) -> float:
+        loss, _ = self.spread("val", "log_loss")
+        return math.inf if loss is None else loss
+
+
+def report_sweep(jobs: list[Job], folder: Path) -> None:
+    groups: dict[str, Group] = {}
+    for job in jobs:
+        settings = {key: value for key, value in job.settings.items() if key != "seed"}
+        groups.setdefault(_label(settings), Group(settings, [])).jobs += [] if job.failure else [job]
+    ranked = sorted(groups.values(), key=lambda group: (not group.jobs, group.validation_loss))
+    finished, failed = [group for group in ranked if group.jobs], [job for job in jobs if job.failure]
+    _write_csv(ranked, failed, folder / "summary.csv")
+
+    rows, screen = _table(finished), console()
+    text_columns = len(ranked[0].settings)
+    if finished:
+        screen.print("\nRanked by validation log loss:", table(rows, left=text_columns))
+    for job in failed:
+        screen.print(plain(f"Run {job.folder.name} ({job.label}) failed: {job.failure}"), style="red", soft_wrap=True)
+    write_page(
+        folder / "report.html",
+        "sweep.html",
+        jobs=len(jobs),
+        best=_label(finished[0].settings) if len(finished) > 1 and finished[0].validation_loss < math.inf else "",
+        groups=finished,
+        failed=failed,
+        table=rows,
+        text_columns=text_columns,
+        regions=_regions([group for group in groups.values() if group.jobs]),
+    )
+
+
+def _table(groups: list[Group]) -> list[list[str]]:
+    if not groups:
+        return []
+    headline = "macro_f1" if any(group.spread("val", "micro_f1")[0] is not None for group in groups) else "accuracy"
+    columns = [(part, figure) for part in ("val", "test") for figure in ("log_loss", headline)]
+    names = [f"{part} {figure.replace('_', ' ').replace('f1', 'F1')}" for part, figure in columns]
+
+    def cell(group: Group, part: str, figure: str) -> str:
+        mean, deviation = group.spread(part, figure)
+        return shown(figure, mean) + ("" if deviation is None else f" ± {shown(figure, deviation)}")
+
+    return [[*groups[0].settings, "runs", *names, "fit time"]] + [
+        [
+            *group.settings.values(),
+            str(len(group.jobs)),
+            *(cell(group, *column) for column in columns),
+            f"{group.spread('fit', 'seconds')[0]:.1f} s",
+        ]
+        for group in groups
+    ]
+
+
+def _write_csv(groups: list[Group], failed: list[Job], path: Path) -> None:
+    columns: dict[str, list[Any]] = {key: [group.settings[key] for group in groups] for key in groups[0].settings}
+    columns["runs"] = [len(group.jobs) for group in groups]
+    columns["failed"] = [sum(group.settings.items() <= job.settings.items() for job in failed) for group in groups]
+    for part, figure in [*((part, figure) for part in ("val", "test") for figure in FIGURE_NAMES), ("fit", "seconds")]:
+        means, deviations = zip(*(group.spread(part, figure) for group in groups), strict=True)
+        if any(mean is not None for mean in means):
+            columns |= {f"{part}_{figure}": list(means), f"{part}_{figure}_std": pa.array(deviations, pa.float64())}
+    columns["folders"] = ["|".join(job.folder.name for job in group.jobs) for group in groups]
+    with table_writer(path) as write:
+        write(pa.table(columns))
+
+
+def _regions(groups: list[Group]) -> list[dict[str, Any]]:
+    firsts = [(group.jobs[0], group.jobs[0].folder / "decision_regions.png") for group in groups]
+    return [
+        {"label": job.label, "picture": data_url(picture.read_bytes()), "plane": (job.metrics or {}).get("plane")}
+        for job, picture in firsts[:_MOST_PICTURES]
+        if picture.is_file()
+    ]
+
+
+def _label(settings: dict[str, str]) -> str:
+    return " ".join(f"{key}={value}" for key, value in settings.items())

@@ -1,0 +1,1 @@
+"""The exact fit: an objective, a preconditioner and a minimiser, and above them the path of penalties."""

@@ -1,0 +1,32 @@
+"""What a fit says about itself while it runs."""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Progress(NamedTuple):
+    l2: float
+    iteration: int
+    objective: float
+    gap: float  # the estimated distance to the optimum, relative to the objective
+
+    def __str__(self) -> str:
+        return f"l2 {self.l2:.2g}, iteration {self.iteration}: objective {self.objective:.6g}, gap about {self.gap:.0e}"
+
+
+Reporter = Callable[[Progress], None]
+
+
+def occasional_lines(seconds: float = 10) -> Reporter:
+    """A reporter that writes a line to stderr every so often, so that a short fit stays silent."""
+    last = time.monotonic()
+
+    def report(progress: Progress) -> None:
+        nonlocal last
+        if time.monotonic() - last >= seconds:
+            last = time.monotonic()
+            print(f"manyheads: {progress}", file=sys.stderr)
+
+    return report

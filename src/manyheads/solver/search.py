@@ -1,0 +1,107 @@
+"""`l2="auto"`: walk down a path of penalties, and keep the one with the least log loss on held-out rows."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from manyheads.folds import assign_folds
+from manyheads.heads import Head
+from manyheads.losses.tasks import Task
+from manyheads.matrix import Matrix, is_sparse
+from manyheads.ranks import Ranks
+from manyheads.scored import LARGEST_LOG_LOSS, Scored, ScoredRows, Scorer
+from manyheads.solver.objective import Objective
+from manyheads.solver.path import Path, Solution
+
+FOLDS = 5
+CROSS_VALIDATE_BELOW = 5_000  # rows; above it, one held-out part says enough
+_MOST_HELD_OUT = 20_000
+_STEP = math.sqrt(10)
+_MOST_STEPS = 24
+_PATIENCE = 2
+
+
+@dataclass(frozen=True)
+class Search:
+    penalties: list[float]
+    log_losses: list[float]  # held out, one for each penalty
+    folds: int  # 0 where the held-out rows were given
+    held_out: Scored  # at the chosen penalty; each row is scored by a fit that did not see it
+
+
+@dataclass(frozen=True)
+class Trials:
+    """Paths to fit, each with the rows of `features` that judge it."""
+
+    paths: list[tuple[Path, Tensor]]
+    features: Matrix
+    task: Task
+    folds: int
+
+
+def folded_rows(task: Task, ranks: Ranks, seed: int, groups: Tensor | None) -> list[Tensor]:
+    """The rows to hold out: five folds where rows are few, and otherwise one part."""
+    device = task.weight.device
+    counted = task.weight.nonzero()[:, 0]
+    rows = int(ranks.total(len(counted), device))
+    parts = max(FOLDS, rows // max(_MOST_HELD_OUT, 2 * task.num_classes))
+    fold = assign_folds(task.strata()[counted], parts, seed, None if groups is None else groups[counted.cpu()])
+    folds = [counted[(fold == index).to(device)] for index in range(FOLDS if rows < CROSS_VALIDATE_BELOW else 1)]
+    return [held for held in folds if 0 < ranks.total(len(held), device) < rows]
+
+
+def search_penalty(head: Head, whole: Objective, trials: Trials, given: list[float]) -> tuple[Search, Solution]:
+    """The search, and one of its solutions at the chosen penalty. Any `given` penalties are all tried, and no others."""
+    ladder = [10 * typical_variance(whole) / _STEP**step for step in range(_MOST_STEPS)]
+    flat_below = 1e-3 * _variances(whole, Tensor.min)
+    penalties: list[float] = []
+    losses: list[float] = []
+    idle = 0
+    for l2 in sorted(set(given), reverse=True) or ladder:
+        solutions = [path.solve(l2) for path, _ in trials.paths]
+        parts = [(_scorer(solution), rows) for solution, (_, rows) in zip(solutions, trials.paths, strict=True)]
+        scored = ScoredRows(head, trials.features, trials.task, parts)
+        loss, least = _log_loss(head, scored, whole.ranks), min(losses, default=math.inf)
+        if loss < least or not losses:
+            best = scored, solutions[0]
+        # While the penalty still silences the smallest columns, a level stretch is no sign of the end.
+        gained = loss < least - max(1e-3 * loss, 1e-4)
+        idle = 0 if gained else idle + (loss > 1.02 * least or l2 < flat_below)
+        penalties.append(l2)
+        losses.append(loss)
+        if idle == _PATIENCE and not given:
+            break
+    return Search(penalties, losses, trials.folds, best[0]), best[1]
+
+
+def typical_variance(objective: Objective) -> float:
+    """The scale against which a penalty is large or small."""
+    return _variances(objective, Tensor.mean if objective.reader.features.sparse else Tensor.median)
+
+
+def _variances(objective: Objective, summary: Callable[[Tensor], Tensor]) -> float:
+    """A summary of the columns' variances, leaving out those that are constant but for rounding."""
+    variance = objective.reader.variance
+    varying = variance[variance > 1e-12 * variance.median()]
+    return float(summary(varying)) if len(varying) else 1.0
+
+
+def _scorer(solution: Solution) -> Scorer:
+    def score(features: Tensor) -> Tensor:
+        features = features.to(solution.weight.dtype)
+        product = torch.sparse.mm(features, solution.weight.T) if is_sparse(features) else features @ solution.weight.T
+        return product.add_(solution.bias)
+
+    return score
+
+
+def _log_loss(head: Head, scored: Scored, ranks: Ranks) -> float:
+    sums = torch.zeros(2, dtype=torch.float64, device=head.weight.device)
+    for block in scored:
+        losses = head.log_losses(block.scores, block.truth).clamp(max=LARGEST_LOG_LOSS).sum(-1)
+        sums += torch.stack([losses.double() @ block.weight.double(), block.weight.double().sum()])
+    ranks.sum(sums)
+    return float(sums[0] / sums[1])

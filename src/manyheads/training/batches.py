@@ -1,0 +1,48 @@
+"""Batches as slices of tensors. A DataLoader would collate them row by row, at many times the cost."""
+
+from collections.abc import Iterator
+
+import torch
+from lightning.pytorch import LightningDataModule
+from torch import Tensor
+
+from manyheads.data.dataset import Split
+from manyheads.memory import slices
+
+_VALIDATION_BATCH = 512
+
+
+class SplitsDataModule(LightningDataModule):
+    """Several processes share each batch between them, with no row repeated, so `batch_size` is the global one."""
+
+    def __init__(self, train: Split, val: Split | None = None, *, batch_size: int = 128, seed: int = 0) -> None:
+        super().__init__()
+        self.train, self.val, self.batch_size, self.seed = train, val, batch_size, seed
+
+    def train_dataloader(self) -> "_Batches":
+        return _Batches(self, self.train, self.batch_size, shuffled=True)
+
+    def val_dataloader(self) -> "_Batches | list[None]":
+        return _Batches(self, self.val, _VALIDATION_BATCH, shuffled=False) if self.val else []
+
+
+class _Batches:
+    def __init__(self, owner: SplitsDataModule, split: Split, size: int, shuffled: bool) -> None:
+        self._owner, self._split, self._shuffled = owner, split, shuffled
+        self._runs = slices(len(split), size)
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
+        trainer, split = self._owner.trainer, self._split
+        epoch, rank, ranks = (trainer.current_epoch, trainer.global_rank, trainer.world_size) if trainer else (0, 0, 1)
+        order = torch.arange(len(split))
+        if self._shuffled:
+            # The order depends on the epoch alone, so a resumed run sees the same batches.
+            generator = torch.Generator().manual_seed(self._owner.seed * 100_003 + epoch)
+            order = torch.randperm(len(split), generator=generator)
+        for run in self._runs:
+            rows = order[run][rank::ranks]
+            weight = () if split.weight is None else (split.weight[rows],)
+            yield split.features.take(rows), split.target[rows], *weight

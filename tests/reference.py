@@ -1,0 +1,136 @@
+"""Independent float64 answers: the objective written out plainly, and Newton's method on it with the full Hessian."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.special import expit, log_softmax
+
+import manyheads as mh
+
+
+@dataclass
+class Problem:
+    method: str
+    features: np.ndarray
+    target: np.ndarray
+    classes: int
+    l2: float
+    weight: np.ndarray
+    bias: bool = True
+
+    def head(self):
+        return mh.METHODS[self.method](self.features.shape[1], self.classes, self.bias, dtype=torch.float64)
+
+    def binary_problems(self):
+        """The rows and the 0-or-1 target of each score of a bank."""
+        if self.method == "ovo":
+            pairs = itertools.combinations(range(self.classes), 2)
+            return [(np.isin(self.target, pair), self.target == pair[0]) for pair in pairs]
+        table = self.target if self.method == "multilabel" else np.eye(self.classes)[self.target]
+        return [(np.ones(len(table), bool), column) for column in table.T]
+
+    def value(self, weight, bias):
+        weight, bias = (np.asarray(part, dtype=float) for part in (weight, bias))
+        scores, share = self.features.astype(float) @ weight.T + bias, self.weight / self.weight.sum()
+        if self.method == "softmax":
+            loss = -share @ log_softmax(scores, axis=1)[np.arange(len(scores)), self.target]
+        else:
+            parts = zip(scores.T, self.binary_problems(), strict=True)
+            loss = sum((share * rows) @ np.logaddexp(0, np.where(yes, -own, own)) for own, (rows, yes) in parts)
+        return loss + self.l2 / 2 * np.square(weight).sum()
+
+    def optimum(self):
+        features, share = self.features.astype(float), self.weight / self.weight.sum()
+        if self.bias:
+            features = np.column_stack([features - share @ features, np.ones(len(features))])
+        ridge = np.append(np.full(self.features.shape[1], self.l2), [0.0] * self.bias)
+        if self.method == "softmax":
+            present = np.unique(self.target) if self.bias else np.arange(self.classes)
+            return _softmax_optimum(features, self.target[:, None] == present, share, ridge)
+        return sum(
+            _binary_optimum(features[rows], yes[rows], share[rows], ridge)
+            for rows, yes in self.binary_problems()
+            if len(np.unique(yes[rows])) == 2 or not self.bias
+        )
+
+
+def _binary_optimum(features, yes, share, ridge):
+    signed = features * np.where(yes, -1, 1)[:, None]
+
+    def derivatives(point):
+        wrong = signed @ point
+        curvature = share * expit(wrong) * expit(-wrong)
+        return signed.T @ (share * expit(wrong)), (signed.T * curvature) @ signed
+
+    return _newton(lambda point: share @ np.logaddexp(0, signed @ point), derivatives, ridge)
+
+
+def _softmax_optimum(features, one_hot, share, ridge):
+    classes, width = one_hot.shape[1], features.shape[1]
+
+    def log_probs(point):
+        return log_softmax(features @ point.reshape(classes, width).T, axis=1)
+
+    def derivatives(point):
+        probs = np.exp(log_probs(point))
+        hessian = np.zeros((classes, width, classes, width))
+        for a, b in itertools.combinations(range(classes), 2):
+            block = (features.T * (share * probs[:, a] * probs[:, b])) @ features
+            hessian[a, :, b] = hessian[b, :, a] = -block
+            hessian[a, :, a] += block
+            hessian[b, :, b] += block
+        return (((probs - one_hot).T * share) @ features).ravel(), hessian.reshape(classes * width, -1)
+
+    return _newton(lambda point: -share @ log_probs(point)[one_hot], derivatives, np.tile(ridge, classes))
+
+
+def _newton(loss, derivatives, ridge):
+    def value(point):
+        return loss(point) + ridge @ point**2 / 2
+
+    point = np.zeros(len(ridge))
+    for _ in range(300):
+        gradient, hessian = derivatives(point)
+        gradient, hessian = gradient + ridge * point, hessian + np.diag(ridge)
+        scale = 1 / np.sqrt(hessian.diagonal() + 1e-300)
+        step = scale * np.linalg.solve(hessian * scale * scale[:, None] + 1e-13 * np.eye(len(scale)), -scale * gradient)
+        before, length = value(point), 1.0
+        if -gradient @ step <= 1e-11 * before:
+            break
+        while value(point + length * step) > before + 1e-4 * length * gradient @ step and length > 1e-12:
+            length /= 2
+        point = point + length * step
+    return value(point)
+
+
+def awkward_problem(seed, size=1):
+    """A seeded problem with a random choice of the things that trouble solvers. `size` multiplies rows and columns."""
+    rng = np.random.default_rng(seed)
+    method = list(mh.METHODS)[seed % 4]
+    rows, width = int(rng.choice([25, 120, 600])) * size**2, int(rng.choice([3, 12, 40])) * size
+    classes = int(rng.integers(2, 8))
+    target = rng.choice(classes, rows, p=rng.dirichlet(np.full(classes, rng.choice([0.4, 5]))))
+    target[:2] = 0, 1
+    means = rng.normal(size=(classes, width)) * rng.choice([0.3, 2, 8]) / np.sqrt(width)
+    if rng.random() < 0.3:  # classes in clusters that are far apart
+        means += 20 / np.sqrt(width) * rng.normal(size=(2, width))[np.arange(classes) % 2]
+    features = means[target] + (
+        rng.standard_t(3, (rows, width)) if rng.random() < 0.3 else rng.normal(size=(rows, width))
+    )
+    if method == "multilabel":
+        evidence = features @ rng.normal(size=(width, classes)) / np.sqrt(width)
+        evidence += rng.choice([0.01, 1]) * rng.logistic(size=evidence.shape)
+        target = evidence > np.quantile(evidence, rng.choice([0.5, 0.95]), axis=0)
+    if rng.random() < 0.4:  # collinear
+        features = features @ (rng.normal(size=(width, width)) * np.logspace(0, -3, width)[:, None])
+    if rng.random() < 0.2:  # mostly zeros
+        features *= rng.random(features.shape) < 0.1
+    if rng.random() < 0.5:  # badly scaled
+        features *= 10 ** rng.uniform(-4, 4, width)
+    if rng.random() < 0.5:  # shifted, constant and repeated columns
+        features = np.column_stack([features[:, :1] + 1e4, features[:, 1:], np.full(rows, 7.0), features[:, -1]])
+    weight = rng.lognormal(0, 1.5, rows) if rng.random() < 0.4 else np.ones(rows)
+    l2, bias = 10 ** rng.uniform(-9, 3) if seed % 3 else 10 ** rng.uniform(-9, -4), rng.random() < 0.9
+    return Problem(method, features.astype(np.float32), target, classes, l2, weight, bool(bias))
