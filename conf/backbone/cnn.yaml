@@ -1,9 +1,11 @@
+# @package _global_
 defaults:
   - override /fit: sgd
 
-network:
-  _target_: manyheads.backbones.CNN
-  channels: [16, 48]
-  hidden: 128
-  dropout: 0.25
-lr: 0.002
+backbone:
+  network:
+    _target_: manyheads.backbones.CNN
+    channels: [16, 48]
+    hidden: 128
+    dropout: 0.25
+  lr: 0.002

@@ -1,9 +1,11 @@
+# @package _global_
 defaults:
   - override /fit: sgd
 
-network:
-  _target_: manyheads.backbones.Embedding
-  width: 32
-  hidden: 128
-  dropout: 0.2
-lr: 0.003
+backbone:
+  network:
+    _target_: manyheads.backbones.Embedding
+    width: 32
+    hidden: 128
+    dropout: 0.2
+  lr: 0.003

@@ -1,8 +1,10 @@
+# @package _global_
 defaults:
   - override /fit: sgd
 
-network:
-  _target_: manyheads.backbones.MLP
-  hidden: [512, 256]
-  dropout: 0.1
-lr: 0.002
+backbone:
+  network:
+    _target_: manyheads.backbones.MLP
+    hidden: [512, 256]
+    dropout: 0.1
+  lr: 0.002

@@ -1,5 +1,7 @@
+# @package _global_
 defaults:
   - override /backbone: embedding
 
-_target_: manyheads.data.tokens.tokens
-context: 3  # words
+data:
+  _target_: manyheads.data.tokens.tokens
+  context: 3  # words

@@ -1,4 +1,4 @@
-"""Small networks to put under a head. Each reads flat rows, and has `out_features` and the `settings` it was made by."""
+"""Small networks to put under a head. Each reads flat rows, and has `out_features` and its own `settings`."""
 
 from collections.abc import Sequence
 from itertools import pairwise

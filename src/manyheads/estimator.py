@@ -58,7 +58,7 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
         options = {"decision": "coupling"} if method == "ovo" else {}
         dtype = torch.float64 if X.dtype == np.float64 else torch.float32
         with torch.device("meta"):  # so that fitting draws nothing from torch's global generator
-            head = METHODS[method](X.shape[1], len(self.classes_), self.fit_intercept, dtype=dtype, **options)  # type: ignore[arg-type]
+            head = METHODS[method](X.shape[1], len(self.classes_), self.fit_intercept, dtype=dtype, **options)
         head.to_empty(device=self.device)
         # scikit-learn fits two classes with one weight vector, which a softmax splits into two halves.
         shares = 2 if method == "softmax" and len(self.classes_) == 2 else 1

@@ -15,8 +15,8 @@ def assign_folds(strata: Tensor, count: int, seed: int, groups: Tensor | None = 
 def hold_out(strata: Tensor, fraction: float, seed: int, groups: Tensor | None = None) -> Tensor:
     """Booleans that mark about `fraction`, at most a half, of each class's rows or groups."""
     place, alone, unit_of_row = _line_up(strata, seed, groups)
-    progress = place.double() * fraction + 0.5
-    return (((progress + fraction).floor() > progress.floor()) & ~alone)[unit_of_row]
+    due = (torch.arange(len(place) + 1, dtype=torch.float64) * fraction + 0.5).floor()  # so many, of the first n
+    return ((due.diff() > 0)[place] & ~alone)[unit_of_row]
 
 
 def rarest_labels(labels: Tensor, totals: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,9 +25,8 @@ def as_tensor(values: Any, what: str) -> Tensor:
         if not sparse.has_canonical_format:
             sparse = sparse.copy()
             sparse.sum_duplicates()
-        return csr(*(as_tensor(part, what) for part in (sparse.indptr, sparse.indices, sparse.data)), sparse.shape[1])
-    import numpy as np
-
+        starts, columns, entries = (as_tensor(part, what) for part in (sparse.indptr, sparse.indices, sparse.data))
+        return csr(starts, columns, entries, sparse.shape[1])
     try:
         array = np.asarray(values)
         if not array.dtype.isnative or min(array.strides, default=0) < 0:

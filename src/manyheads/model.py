@@ -137,6 +137,8 @@ def _open(folder: Path, head_class: type[Head] | None, backbone: nn.Module | Non
     if len(set(description["classes"])) != head.num_classes:
         raise ValueError(f"it names {len(set(description['classes']))} classes for a head of {head.num_classes}")
     model = Model(head, description["classes"], backbone=backbone, inputs=inputs_from_json(description["inputs"]))
+    if not backbone and model.inputs.width != head.in_features:
+        raise ValueError(f"it encodes {model.inputs.width} features for a head of {head.in_features}")
     model.load_state_dict(safetensors.torch.load(weights), assign=True)
     return model.eval()
 

@@ -1,4 +1,4 @@
-"""From a config to the data and the untrained model, refusing what does not go together before anything is allocated."""
+"""From a config to the data and the untrained model, refusing first what does not go together."""
 
 import inspect
 import math
@@ -41,17 +41,15 @@ def load_data(config: Config, choices: Config) -> tuple[Dataset, Splits]:
     multilabel = _head_class(config).multilabel
     dataset = call(config["data"], seed=config["seed"], multilabel=multilabel)
     if not isinstance(dataset, Dataset):
+        raise InputError(f"{config['data']['_target_']} returned {type(dataset).__name__}, not a Dataset.")
+    method, data = f"method={choices['method']}", f"data={choices['data']}"
+    if multilabel and dataset.train.target.ndim == 1:
         raise InputError(
-            f"{config['data']['_target_']} returned {type(dataset).__name__}; return a manyheads.data.dataset.Dataset."
+            f"{method} needs rows with any number of labels, and {data} has one class a row. "
+            "Use softmax, ovr or ovo, or data=toy2d_tags."
         )
-    if multilabel != (dataset.train.target.ndim == 2):
-        raise InputError(
-            f"method={choices['method']} needs rows with any number of labels, and data={choices['data']} has one class "
-            "a row. Use softmax, ovr or ovo, or data=toy2d_tags."
-            if multilabel
-            else f"method={choices['method']} picks one class, and a row of data={choices['data']} has any number of "
-            "labels. Use method=multilabel."
-        )
+    if not multilabel and dataset.train.target.ndim == 2:
+        raise InputError(f"{method} picks one class, and a row of {data} has several labels. Use method=multilabel.")
     if len(dataset.classes) < 2 - multilabel:
         raise InputError(f"{dataset.name} has the classes {dataset.classes}; there is nothing to tell apart.")
     _head_class(config).count_scores(len(dataset.classes))

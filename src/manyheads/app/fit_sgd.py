@@ -83,6 +83,8 @@ def _trainer(config: Config, epochs: int, device: torch.device, folder: Path, va
         )
         if patience := _count(config, "fit.patience"):
             callbacks.append(EarlyStopping("val_log_loss", patience=patience))
+    else:
+        settings["limit_val_batches"] = 0
     try:
         return quiet_trainer(**settings, callbacks=callbacks, use_distributed_sampler=False)
     except (MisconfigurationException, TypeError, ValueError) as error:

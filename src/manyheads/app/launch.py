@@ -51,7 +51,7 @@ def _train(config: DictConfig, arguments: Arguments) -> None:
     if "TORCHELASTIC_RUN_ID" in os.environ and arguments.sweep:
         raise InputError("a sweep cannot run under torchrun; use trainer.devices, or the joblib or submitit launcher.")
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":  # only the first process writes
-        overrides += ["hydra.run.dir=.", "hydra.output_subdir=null", "hydra.job_logging.handlers.file.delay=true"]
+        overrides += ["hydra.run.dir=.", "hydra.output_subdir=null", "+hydra.job_logging.handlers.file.delay=true"]
     else:
         check_unused(folder, resume=bool(config.resume))
 

@@ -25,7 +25,7 @@ from manyheads.decisions.thresholds import tune_thresholds_scored
 from manyheads.errors import InputError
 from manyheads.model import Model
 from manyheads.ranks import Ranks
-from manyheads.report.record import Record, shown
+from manyheads.report.record import FIGURE_NAMES, Record, shown
 from manyheads.report.run_page import write_run_report
 from manyheads.report.terminal import print_run
 from manyheads.training import Evaluation
@@ -71,10 +71,8 @@ def train(config: Config, folder: Path, choices: Any, quiet: bool) -> None:
     if quiet:
         figure = "macro_f1" if model.head.multilabel else "accuracy"
         result = shown(figure, record.evaluation.figures[figure]) if record.evaluation else "unmeasured"
-        print(
-            f"Run {folder.name}: {record.title}, seed {config['seed']}: {record.stage} {figure.replace('_', ' ')} {result}",
-            flush=True,
-        )
+        run = f"Run {folder.name}: {record.title}, seed {config['seed']}"
+        print(f"{run}: {record.stage} {FIGURE_NAMES[figure].lower()} {result}", flush=True)
     else:
         print_run(record)
         print(f"\nSaved in {folder}: report.html, metrics.json and model/.")
@@ -94,7 +92,8 @@ def _fit(model: Model, splits: Splits, config: Config, folder: Path, say: Say) -
 
 def _decide_and_measure(model: Model, splits: Splits, fitted: Fitted, config: Config) -> dict[str, Evaluation]:
     """Temperature, thresholds and the conformal cut-off, in that order. Test rows are only ever measured."""
-    head, held_out, evaluations = model.head, fitted.held_out, {}
+    head, held_out = model.head, fitted.held_out
+    evaluations: dict[str, Evaluation] = {}
     test = scored(model, splits.test) if splits.test else None
     if held_out and config["calibrate"]:
         evaluations |= {"test_before_calibration": evaluate(model, test)} if test else {}

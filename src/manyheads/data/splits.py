@@ -40,7 +40,8 @@ def make_splits(dataset: Dataset, seed: int, *, val_fraction: float = 0, conform
     if not train:
         raise InputError(f"{dataset.name} has no rows to train on.")
 
-    parts, columns = [train, val, conformal, test], {}
+    parts = [train, val, conformal, test]
+    columns: dict[str, str] = {}
     if dataset.learn_inputs:
         inputs, columns = dataset.learn_inputs(train.features)
         parts = [replace(split, features=inputs.encode(split.features)) if split else None for split in parts]

@@ -272,7 +272,7 @@ class Head(nn.Module, ABC):
         features = as_tensor(features, "features")
         if features.ndim == 0 or features.shape[-1] != self.in_features:
             raise InputError(
-                f"features have shape {tuple(features.shape)}; this head reads {self.in_features} in the last dimension."
+                f"features have shape {tuple(features.shape)}; this head reads {self.in_features} for each row."
             )
         return features
 

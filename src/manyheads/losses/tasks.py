@@ -78,7 +78,7 @@ class Task:
         return replace(self, weight=weight)
 
     def _runs(self) -> list[slice]:
-        return slices(len(self), max(1, 2**20 // self.num_classes)) or [EVERY]
+        return slices(len(self), max(1, 2**17 // self.num_classes)) or [EVERY]
 
 
 class OneHotTask(Task):

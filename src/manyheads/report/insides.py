@@ -21,7 +21,7 @@ def weights_figure(templates: Tensor, shape: list[int], classes: list[str]) -> F
     reach = float(templates.abs().quantile(0.995))
     for place, (weights, name) in enumerate(zip(templates.cpu(), classes, strict=True)):
         axes = figure.add_subplot(rows, columns, place + 1, title=short(name, 14))
-        axes.imshow(weights.view(shape), cmap="RdBu", vmin=-reach, vmax=reach, interpolation="none")
+        axes.imshow(weights.view(shape).numpy(), cmap="RdBu", vmin=-reach, vmax=reach, interpolation="none")
         axes.set_axis_off()
     return figure
 
@@ -37,7 +37,7 @@ def temperature_figure(logits: Tensor, words: list[str]) -> Figure:
     best = logits.topk(min(10, len(words))).indices
     for axes, temperature in zip(bars, TEMPERATURES, strict=True):
         probs = token_probs(logits, temperature)
-        axes.barh(range(len(best)), probs[best], color=BLUE)
+        axes.barh(range(len(best)), probs[best].tolist(), color=BLUE)
         axes.set_yticks(range(len(best)), [short(words[word], 14) if axes is bars[0] else "" for word in best.tolist()])
         axes.set(
             title=f"T = {temperature:g}: {entropy_bits(probs):.2f} bits", xlim=(0, 1), ylim=(len(best) - 0.4, -0.6)
@@ -48,6 +48,6 @@ def temperature_figure(logits: Tensor, words: list[str]) -> Figure:
         (torch.tensor(TEMPERATURES), "o", ORANGE),
     ):
         entropies = entropy_bits(token_probs(logits.expand(len(temperatures), -1), temperatures))
-        curve.plot(temperatures, entropies, style, color=colour)
+        curve.plot(temperatures.tolist(), entropies.tolist(), style, color=colour)
     curve.set(xlabel="Temperature", title="Entropy in bits", ylim=(0, math.log2(len(words))))
     return figure

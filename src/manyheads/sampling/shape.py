@@ -86,7 +86,7 @@ class Shaper:
             return values.to(self.rows.device).expand(self.shape[:-1]).reshape(-1, 1)
         except RuntimeError:
             raise InputError(
-                f"{name} has shape {tuple(values.shape)}; give one number, or one for each row: {tuple(self.shape[:-1])}."
+                f"{name} has shape {tuple(values.shape)}; give one, or one for each row: {tuple(self.shape[:-1])}."
             ) from None
 
     def _check_logits(self) -> None:
@@ -116,8 +116,9 @@ def _keep_top_k(weights: Tensor, logits: Tensor, k: Tensor) -> None:
 def _keep_top_p(weights: Tensor, logits: Tensor, top_p: Tensor) -> None:
     """The leading bits of a positive float order it, so they sort tokens into bins without comparing any. The mass
     in each bin shows the one in which the cut falls, and only its tokens need sorting."""
-    bins = (weights.float().view(torch.int32) >> 17).long()
-    best_bin = 0x3F800000 >> 17  # that of a weight of 1
+    dropped_bits = max(17, 32 - weights.shape[-1].bit_length())  # 8,000 bins, or fewer than there are tokens
+    bins = (weights.float().view(torch.int32) >> dropped_bits).long()
+    best_bin = 0x3F800000 >> dropped_bits  # that of a weight of 1
     mass = weights.new_zeros(len(weights), best_bin + 1).scatter_add_(-1, bins, weights)
     reached = mass.flip(-1).double().cumsum(-1)
     goal = reached[:, -1:] * top_p * (1 - _ROUNDING)

@@ -23,6 +23,10 @@ class Descent:
     """`value` is the objective at `point`, `gain` what the last step took off it, and `promise` what the quadratic
     model sees left to gain."""
 
+    promises: Tensor  # of each group
+    _gradient: Tensor  # in the preconditioner's coordinates, as is the direction
+    _direction: Tensor
+
     def __init__(self, objective: Objective, planner: Planner, start: Tensor, span: int, damped: bool) -> None:
         self._objective, self._planner = objective, planner
         start = start.to(objective.dtype)
@@ -88,7 +92,7 @@ class Descent:
         self._preconditioner = self._planner.build(survey, self.point.gradient, damped)
         self._damped, self._value_when_built, self.age = damped, float(self.point.value.sum()), 0
         self._history.clear()
-        self._gradient: Tensor = self._preconditioner.whiten(self.point.gradient)
+        self._gradient = self._preconditioner.whiten(self.point.gradient)
         self._direction = self._history.direction(self._gradient)
 
     def _take_stock(self, gains: Tensor) -> None:

@@ -38,7 +38,8 @@ class Path:
         objective.l2 = l2
         outcome = self._minimiser.run(objective.start_from(near.weight, near.bias) if near else self._guess(l2))
         self._visited = [*self._visited[-1:], (l2, outcome.at)]
-        return Solution(*objective.solution(outcome.at), l2, *outcome[1:], objective.passes - passes)
+        weight, bias = objective.solution(outcome.at)
+        return Solution(weight, bias, l2, *outcome[1:], objective.passes - passes)
 
     def _guess(self, l2: float) -> Tensor | None:
         """Weights move almost in a straight line with the logarithm of the penalty."""

@@ -45,8 +45,8 @@ class Axes:
 
 
 class Preconditioner:
-    """If `damped`, curvature is added in proportion to the gradient. Far from the optimum, a plain Newton step runs along
-    the axes of small variance, overfits, and lands where the quadratic model is of no use."""
+    """If `damped`, curvature is added in proportion to the gradient. Far from the optimum, a plain Newton step runs
+    along the axes of small variance, overfits, and lands where the quadratic model is of no use."""
 
     def __init__(
         self,

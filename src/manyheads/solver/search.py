@@ -1,7 +1,6 @@
 """`l2="auto"`: walk down a path of penalties, and keep the one with the least log loss on held-out rows."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -20,7 +19,7 @@ FOLDS = 5
 CROSS_VALIDATE_BELOW = 5_000  # rows; above it, one held-out part says enough
 _MOST_HELD_OUT = 20_000
 _STEP = math.sqrt(10)
-_MOST_STEPS = 24
+_MOST_STEPS = 48
 _PATIENCE = 2
 
 
@@ -54,9 +53,8 @@ def folded_rows(task: Task, ranks: Ranks, seed: int, groups: Tensor | None) -> l
 
 
 def search_penalty(head: Head, whole: Objective, trials: Trials, given: list[float]) -> tuple[Search, Solution]:
-    """The search, and one of its solutions at the chosen penalty. Any `given` penalties are all tried, and no others."""
+    """The search, and one of its solutions at the chosen penalty. If penalties are `given`, just those are tried."""
     ladder = [10 * typical_variance(whole) / _STEP**step for step in range(_MOST_STEPS)]
-    flat_below = 1e-3 * _variances(whole, Tensor.min)
     penalties: list[float] = []
     losses: list[float] = []
     idle = 0
@@ -67,9 +65,8 @@ def search_penalty(head: Head, whole: Objective, trials: Trials, given: list[flo
         loss, least = _log_loss(head, scored, whole.ranks), min(losses, default=math.inf)
         if loss < least or not losses:
             best = scored, solutions[0]
-        # While the penalty still silences the smallest columns, a level stretch is no sign of the end.
         gained = loss < least - max(1e-3 * loss, 1e-4)
-        idle = 0 if gained else idle + (loss > 1.02 * least or l2 < flat_below)
+        idle = 0 if gained else idle + (not _silences_a_column(solutions[0], whole))
         penalties.append(l2)
         losses.append(loss)
         if idle == _PATIENCE and not given:
@@ -79,14 +76,19 @@ def search_penalty(head: Head, whole: Objective, trials: Trials, given: list[flo
 
 def typical_variance(objective: Objective) -> float:
     """The scale against which a penalty is large or small."""
-    return _variances(objective, Tensor.mean if objective.reader.features.sparse else Tensor.median)
-
-
-def _variances(objective: Objective, summary: Callable[[Tensor], Tensor]) -> float:
-    """A summary of the columns' variances, leaving out those that are constant but for rounding."""
     variance = objective.reader.variance
-    varying = variance[variance > 1e-12 * variance.median()]
-    return float(summary(varying)) if len(varying) else 1.0
+    variance = variance[variance > 0]
+    return float(variance.mean() if objective.reader.features.sparse else variance.median()) if len(variance) else 1.0
+
+
+def _silences_a_column(solution: Solution, objective: Objective) -> bool:
+    """Whether a column of small numbers has much to say that the penalty still holds back. A level or rising loss is
+    then no sign of the end. At the optimum the loss's slope is −l2 × weight, and its curvature in a score is roughly
+    that score's share of the objective."""
+    slopes = (solution.l2 * solution.weight.double()).square().sum(0)
+    gains = slopes / (2 * objective.reader.variance * solution.objective / objective.num_scores)
+    by_chance = 25 * objective.num_scores / objective.rows
+    return bool(gains.nan_to_num(0, 0).max() > max(0.01 * solution.objective, by_chance))
 
 
 def _scorer(solution: Solution) -> Scorer:

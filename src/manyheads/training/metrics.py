@@ -168,7 +168,7 @@ class LabelMetrics(_HeadMetrics):
             **self._probability_figures(log_losses, briers),
             "confusion_matrix": self.matrices.tolist(),
         }
-        figures["per_class"]["average_precision"] = precisions  # type: ignore[index]
+        figures["per_class"]["average_precision"] = precisions
         rows = wrong.nonzero()[:, 0][_largest(confidence[wrong > 0], _MISTAKES)]
         columns = (rows, label[rows].long(), said[rows].bool(), confidence[rows])
         return Evaluation(figures, list(zip(*(part.tolist() for part in columns), strict=True)), (probs, actual))

@@ -58,11 +58,13 @@ def open_bytes(path: Path) -> IO[bytes]:
 @contextmanager
 def reading(path: Path, what: str, *errors: type[Exception]) -> Iterator[None]:
     """Turn a reader's own complaints into ours."""
+    complaints: tuple[type[Exception], ...]
+    complaints = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, *errors)
     try:
         yield
     except InputError:
         raise
-    except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, *errors) as error:
+    except complaints as error:
         cause = " ".join(str(error).split())[:200].rstrip(".")
         raise InputError(
             f"{path} cannot be read as {what} ({cause}). Check that it is whole, or save it again."

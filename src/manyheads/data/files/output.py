@@ -23,7 +23,8 @@ def table_writer(path: Path) -> Iterator[Callable[[Any], None]]:
     """Yields a function that appends a pyarrow table. All must have the same columns."""
     if path.suffix.lower() not in (".csv", ".parquet") or path.is_dir():
         raise InputError(f"cannot write to {path}; give a file name that ends in .csv or .parquet.")
-    as_csv, writers = path.suffix.lower() == ".csv", []
+    as_csv = path.suffix.lower() == ".csv"
+    writers: list[Any] = []  # the one writer, once the first table has shown the columns
     with atomically(path) as draft, ExitStack() as stack:
 
         def write(table: Any) -> None:

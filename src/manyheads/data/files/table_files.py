@@ -120,7 +120,7 @@ def _delimited_rows(path: Path, encoding: str, separator: str) -> Iterator[Row]:
 
 def _sheet_rows(path: Path, wanted: Sequence[str], source: Source) -> Iterable[Row]:
     """The rows of the sheet that has the wanted columns."""
-    book = CalamineWorkbook.from_path(path)
+    book = CalamineWorkbook.from_path(path, load_merged_cells=False)
 
     def rows(name: str, most: int | None = None) -> Iterator[Row]:
         table = book.get_sheet_by_name(name).to_python(skip_empty_area=False, nrows=most)

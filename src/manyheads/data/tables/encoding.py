@@ -57,7 +57,7 @@ class TableInputs(Inputs):
             return Matrix.of(sparse.hstack([sparse.csr_array(part, dtype=np.float32) for part in parts], "csr"))
         features, start = np.empty((len(table), self.width), dtype=np.float32), 0
         for part in parts:
-            features[:, start : start + part.shape[1]] = part.toarray() if sparse.issparse(part) else part
+            features[:, start : start + part.shape[1]] = part if isinstance(part, np.ndarray) else part.toarray()
             start += part.shape[1]
         return Matrix.of(features)
 

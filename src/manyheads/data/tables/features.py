@@ -63,6 +63,7 @@ class Categories:
 
     name: str
     values: list[str]  # the most frequent first
+    complete: bool  # whether training had no other, rarer values
     kind: str = "categories"
 
     @property
@@ -74,7 +75,7 @@ class Categories:
         places = np.array([self._places.get(value, self._places.get(folded(value), -1)) for value in seen], dtype=int)
         known = places[indices] >= 0
         unknown = ~known & np.array([value != "" for value in seen], dtype=bool)[indices]
-        if unknown.any():
+        if self.complete and unknown.any():
             complaint = column.complaint(int(unknown.argmax()), "is not one of the model's categories")
             column.source.warn_once(column.name, "unknown", f"{complaint}. Such cells add nothing to a score.")
         entries = (np.ones(known.sum(), dtype=np.float32), places[indices[known]], np.append(0, known.cumsum()))

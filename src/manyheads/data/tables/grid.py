@@ -39,7 +39,7 @@ def batches_of(rows: Iterable[Row], source: Source, wanted: Sequence[str]) -> It
 
     body = _data_rows(chain(top[place + 1 :], rows), source, header, line)
     batch = _without_units(list(islice(body, size := max(HEADER_WITHIN, BATCH_CELLS // len(names)))), source)
-    while len(following := list(islice(body, size))) > 1:
+    while len(following := list(islice(body, size))) == size:
         yield _table(source, names, batch)
         batch = following
     yield _table(source, names, _without_total(batch + following, source))

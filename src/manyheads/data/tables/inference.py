@@ -42,7 +42,7 @@ def infer_feature(column: Column, picked: bool) -> Verdict:
 
 
 def _is_mostly_read(parsed: Parsed) -> bool:
-    """A few stray words leave a column one of numbers. Many leave it so if the numbers are too varied for categories."""
+    """A few stray words leave a column one of numbers. So do many, if the numbers are too varied for categories."""
     read, stray = parsed.values[~np.isnan(parsed.values)], parsed.stray.sum()
     if stray <= max(1, 0.05 * len(read)):
         return len(read) > stray
@@ -80,10 +80,11 @@ def _categories(column: Column, picked: bool) -> Verdict:
     filled = len(column) - counts[""]
     if len(counts) < 2:
         return None, "left out: constant" if filled else "left out: empty"
-    kept = [value for value, count in counts.most_common(MAX_CATEGORIES) if count >= 2 or len(counts) <= 10]
+    commonest = sorted(counts, key=lambda value: (-counts[value], value))[:MAX_CATEGORIES]
+    kept = [value for value in commonest if counts[value] >= 2 or len(counts) <= 10]
     varied = len(counts) > max(10, filled / 2) or sum(counts[value] for value in kept) < 0.8 * len(column)
     if not kept or (varied and not picked):
         return None, f"left out: an identifier or free text ({len(counts):,} different values)"
     rare = f"; {len(counts) - len(kept):,} rarer ones are left out" if len(kept) < len(counts) else ""
-    shown = listed([value[:24] or "(missing)" for value in kept], 4)
-    return Categories(column.name, kept), f"{len(kept):,} categories: {shown}{rare}"
+    shown = listed([value[:20] + "…" * (len(value) > 20) or "(missing)" for value in kept], 4)
+    return Categories(column.name, kept, not rare), f"{len(kept):,} categories: {shown}{rare}"

@@ -1,0 +1,84 @@
+"""Forward and backward of `head.loss` beside the dense loss and other bounded ones. See docs/benchmarks.md.
+
+python scripts/bench_loss.py [--device cuda] [--shrink N]
+
+On a GPU, Liger Kernel and Cut Cross-Entropy join the race if they are installed.
+"""
+
+import argparse
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+from measure import least_seconds, measured, print_row
+from torch.nn import functional
+
+from manyheads.heads import MultiLabelHead, SoftmaxHead
+from manyheads.losses.targets import LabelIndices
+
+SHAPES = {
+    "cpu": {"softmax": (4096, 256, 50_000), "sigmoid": (4096, 256, 50_000)},
+    "cuda": {"softmax": (16_384, 2048, 128_256), "sigmoid": (4096, 768, 670_091)},
+}
+
+
+def softmax_rivals(features, head, target):
+    yield "manyheads", lambda: head.loss(features, target)
+    yield "dense", lambda: functional.cross_entropy(head(features).float(), target)
+    if hasattr(functional, "linear_cross_entropy"):
+        for rows in (256, 512, 1024, 2048):
+            options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=rows, chunking_method=None)
+            yield (
+                f"torch, chunks of {rows}",
+                partial(functional.linear_cross_entropy, features, head.weight, target, options=options),
+            )
+    if features.is_cuda and find_spec("liger_kernel"):
+        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+        yield "Liger Kernel", partial(LigerFusedLinearCrossEntropyLoss(), head.weight, features, target)
+    if features.is_cuda and find_spec("cut_cross_entropy"):
+        from cut_cross_entropy import linear_cross_entropy
+
+        yield "Cut Cross-Entropy", partial(linear_cross_entropy, features, head.weight, target)
+
+
+def sigmoid_rivals(features, head, target):
+    yield "manyheads", lambda: head.loss(features, LabelIndices(target[:, None]))
+    table = features.new_zeros(len(target), head.num_classes).scatter_(1, target[:, None], 1)  # which is not counted
+    yield (
+        "dense",
+        lambda: functional.binary_cross_entropy_with_logits(head(features), table, reduction="sum") / len(table),
+    )
+
+
+def race(kind, rows, width, classes, device):
+    like = {"device": device, "dtype": torch.bfloat16 if device == "cuda" else torch.float32}
+    head = (SoftmaxHead if kind == "softmax" else MultiLabelHead)(width, classes, bias=False, **like)
+    features, target = (
+        torch.randn(rows, width, requires_grad=True, **like),
+        torch.randint(classes, (rows,), device=device),
+    )
+    with torch.no_grad():
+        table = torch.empty(rows, classes, **like)
+        bare = least_seconds(
+            lambda: (torch.mm(features, head.weight.T, out=table) @ head.weight, table.T @ features), 3, device
+        )
+        table = None
+    print_row(kind, "three bare products", f"{bare:.3f} s", "", "")
+    for name, loss_of in (softmax_rivals if kind == "softmax" else sigmoid_rivals)(features, head, target):
+        with measured(device) as cost:
+            loss = loss_of()
+            torch.autograd.grad(loss, [features, head.weight])
+        seconds = least_seconds(lambda own=loss_of: torch.autograd.grad(own(), [features, head.weight]), 3, device)
+        print_row(kind, name, f"{seconds:.3f} s", f"{cost.megabytes:,.0f} MiB", f"{loss.item():.5g}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", choices=SHAPES)
+    parser.add_argument("--shrink", type=int, default=1, help="divide every size by this")
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    print_row("Loss", "Route", "Time", "Extra memory", "Value", header=True)
+    for kind, shape in SHAPES[options.device].items():
+        race(kind, *(size // options.shrink for size in shape), options.device)

@@ -1,0 +1,65 @@
+"""Time and peak memory of a block of code, for the benchmarks. On a CPU, memory is measured only under Linux."""
+
+import ctypes
+import gc
+import math
+import multiprocessing
+import re
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+STATUS = Path("/proc/self/status")
+
+
+@dataclass
+class Cost:
+    seconds: float = math.nan
+    megabytes: float = math.nan  # the peak, above what was held at the start
+
+
+@contextmanager
+def measured(device="cpu"):
+    cost, on_gpu = Cost(), torch.device(device).type == "cuda"
+    gc.collect()
+    if on_gpu:
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+    elif STATUS.exists():
+        ctypes.CDLL(None).malloc_trim(0)  # so that memory freed earlier cannot be used again unseen
+        STATUS.with_name("clear_refs").write_text("5")  # which resets the peak
+    before, start = _peak(on_gpu), time.perf_counter()
+    yield cost
+    if on_gpu:
+        torch.cuda.synchronize()
+    cost.seconds, cost.megabytes = time.perf_counter() - start, _peak(on_gpu) - before
+
+
+def least_seconds(work, repeats=5, device="cpu"):
+    times = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        work()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times[1:])
+
+
+def in_fresh_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def print_row(*cells, header=False):
+    print("| " + " | ".join(map(str, cells)) + " |" + ("\n|" + "---|" * len(cells)) * header, flush=True)
+
+
+def _peak(on_gpu):
+    if on_gpu:
+        return torch.cuda.max_memory_allocated() / 2**20
+    return int(re.search(r"VmHWM:\s*(\d+)", STATUS.read_text())[1]) / 1024 if STATUS.exists() else math.nan

@@ -1,0 +1,89 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from helpers import near
+from sklearn.datasets import dump_svmlight_file
+
+import manyheads as mh
+from manyheads.data.files import array_files
+from manyheads.data.files.load import load_file
+
+pytestmark = pytest.mark.usefixtures("in_tmp")
+FEATURES = (np.random.default_rng(0).normal(size=(12, 4)).round(1) * (np.arange(48).reshape(12, 4) % 5 > 0)).astype(
+    "f4"
+)
+TARGET = np.arange(12) % 2
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.safetensors", "a.npy", "one.svm", "zero.txt"])
+def test_each_format_whole_and_in_batches(name, monkeypatch):
+    np.savez_compressed("a.npz", features=FEATURES, target=TARGET, classes=["zebra", "ant"])
+    safetensors.numpy.save_file(
+        {"features": FEATURES, "target": TARGET}, "a.safetensors", {"classes": json.dumps(["zebra", "ant"])}
+    )
+    np.save("a.npy", FEATURES)
+    np.save("y.npy", np.array(["no", "yes"])[TARGET])
+    dump_svmlight_file(FEATURES, 2 * TARGET - 1, "one.svm", zero_based=False)
+    dump_svmlight_file(FEATURES, 2 * TARGET - 1, "zero.txt", zero_based=True)
+
+    dataset = load_file(name, target="y.npy" if name == "a.npy" else None)
+    assert dataset.classes == {"a.npy": ["no", "yes"], "one.svm": ["-1", "1"], "zero.txt": ["-1", "1"]}.get(
+        name, ["zebra", "ant"]
+    )
+    assert dataset.train.features.sparse == (not name.startswith("a."))
+    near(dataset.train.features.take().to_dense(), FEATURES, 1e-6)
+    near(dataset.train.target, TARGET, 0)
+
+    monkeypatch.setattr(array_files, "_BATCH_NUMBERS", 20)
+    monkeypatch.setattr(array_files, "_BATCH_LINES", 5)
+    batches = list(array_files.feature_batches(Path(name), 4, int(name != "zero.txt")))
+    assert len(batches) == 3
+    near(np.concatenate([batch.toarray() if hasattr(batch, "toarray") else batch for batch in batches]), FEATURES, 1e-6)
+
+
+def test_libsvm_with_several_labels_and_a_wider_test_file():
+    Path("a.svm").write_text("1,3 1:0.5\n 2:1\n3 1:2 2:1\n")
+    Path("b.svm").write_text("1 1:7 9:1\n")
+    dataset = load_file("a.svm", multilabel=True, test_path="b.svm")
+    assert (dataset.classes, dataset.train.target.int().tolist()) == (["1", "3"], [[1, 1], [0, 0], [0, 1]])
+    assert dataset.test.features.take().to_dense().tolist() == [[7, 0]]
+    with pytest.raises(mh.InputError, match="row 1 has 2 labels; use method=multilabel"):
+        load_file("a.svm")
+
+
+def test_classes_in_another_order_are_matched_by_name():
+    np.savez("a.npz", features=FEATURES, target=TARGET, classes=["zebra", "ant"])
+    np.savez("b.npz", features=FEATURES, target=1 - TARGET, classes=["ant", "zebra"])
+    near(load_file("a.npz", val_path="b.npz").val.target, TARGET, 0)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "words"),
+    [
+        ({"features": np.where(np.arange(12)[:, None] == 5, np.nan, FEATURES)}, r"a\.npz: row 5, column 0 .* is nan"),
+        ({"target": TARGET + 1, "classes": ["a", "b"]}, "holds 2; give indices of its 2 classes"),
+        ({"target": TARGET / 3}, "holds 0.33"),
+        ({"target": TARGET[:5]}, r"12 rows of features, but target has shape \(5,\)"),
+        ({"target": np.eye(2)[TARGET]}, "use method=multilabel"),
+        ({"features": FEATURES[:, 0]}, r"shape \(12,\)"),
+        ({"target": TARGET.astype(object)}, "never unpickled"),
+        ({"target": None}, "no array named 'target'"),
+    ],
+)
+def test_bad_arrays_are_named(arrays, words):
+    arrays = {"features": FEATURES, "target": TARGET} | arrays
+    np.savez("a.npz", **{name: values for name, values in arrays.items() if values is not None})
+    with pytest.raises(mh.InputError, match=words):
+        load_file("a.npz")
+
+
+@pytest.mark.parametrize(
+    "name", ["a.npz", "a.npy", "a.safetensors", "a.parquet", "a.xlsx", "a.csv.gz", "a.svm", "a.pkl"]
+)
+def test_a_file_that_is_not_what_it_says(name):
+    Path(name).write_bytes(b"PK\x03\x04 and then nothing")
+    with pytest.raises(mh.InputError, match=name):
+        load_file(name, target=None if name == "a.svm" else "y")

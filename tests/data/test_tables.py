@@ -1,0 +1,233 @@
+import gzip
+import unicodedata
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import near, plants
+
+import manyheads as mh
+from manyheads.data.files.load import load_file
+from manyheads.data.splits import make_splits
+from manyheads.data.tables import grid
+
+pytestmark = pytest.mark.usefixtures("in_tmp")
+FRAME = plants()
+CLEAN = FRAME.to_csv(index=False)
+HEADER, *LINES = CLEAN.splitlines()
+
+
+def read(content, name="t.csv", target="kind", test_fraction=0, **options):
+    if content is not None:
+        content = content.to_csv(index=False) if isinstance(content, pd.DataFrame) else content
+        with open(name, "wb") as file:  # noqa: PTH123
+            file.write(content.encode() if isinstance(content, str) else content)
+    dataset = load_file(name, target=target, test_fraction=test_fraction, **options)
+    return dataset, make_splits(dataset, seed=0)
+
+
+def dated(form):
+    return FRAME.assign(sown=pd.to_datetime(FRAME.sown).dt.strftime(form))
+
+
+def assert_as_clean(dataset, splits):
+    clean, expected = read(CLEAN, "clean.csv")
+    assert dataset.classes == clean.classes == ["ant fern", "rosé", "zebra grass"]
+    assert (splits.train.target == expected.train.target).all()
+    near(splits.train.features.take(), expected.train.features.take(), 1e-6)
+
+
+def test_the_encoding_is_the_plain_formula():
+    _, splits = read(CLEAN)
+    numbers = np.column_stack([FRAME["Height (cm)"], FRAME.seeds, pd.to_datetime(FRAME.sown).dt.day_of_year])
+    features = splits.train.features.take()
+    near(features[:, [0, 1, 5]], (numbers - numbers.mean(0)) / numbers.std(0), 1e-6)
+    near(features[:, 2:5], FRAME.soil.to_numpy()[:, None] == np.array(splits.inputs.columns[2].values), 0)
+
+
+SPELLINGS = {
+    "semicolons and decimal commas": FRAME.to_csv(index=False, sep=";", decimal=","),
+    "tabs": FRAME.to_csv(index=False, sep="\t"),
+    "BOM": CLEAN.encode("utf-8-sig"),
+    "UTF-16": CLEAN.encode("utf-16"),
+    "cp1252": CLEAN.encode("cp1252"),
+    "separate accents": unicodedata.normalize("NFD", CLEAN),
+    "old Mac line ends": CLEAN.replace("\n", "\r"),
+    "title": "Plants of 2024,,\nTarget:,kind\n\n" + CLEAN,
+    "fence": f"```csv\n{CLEAN}```",
+    "empty rows": "\n".join([HEADER, "", *LINES[:9], "  ", ",,,,", *LINES[9:], ",,,,", ""]),
+    "padded, upper-case header": "\n".join([HEADER.upper().replace(",", " , "), *LINES]),
+    "rows ending in a comma": "\n".join([HEADER, *(line + "," for line in LINES)]),
+    "header repeated": "\n".join([HEADER, *LINES[:9], HEADER, *LINES[9:]]),
+    "units and totals": "\n".join([HEADER, ",cm,pieces,,", *LINES, "Total,1170.5,220000,,"]),
+    "thousands": FRAME.assign(seeds=FRAME.seeds.map("{:,}".format)),
+    "German thousands": FRAME.assign(seeds=FRAME.seeds.map("{:,}".format).str.replace(",", ".")).to_csv(
+        index=False, sep=";", decimal=","
+    ),
+    "currency": FRAME.assign(seeds=FRAME.seeds.map("${:,.2f}".format)),
+    "a slip in a category": CLEAN.replace("clay", " Clay. ", 1),
+    "day first": dated("%d/%m/%Y"),
+    "month first": dated("%m/%d/%y"),
+    "dots": dated("%d.%m.%Y 00:00"),
+    "month names": dated("%d %b %Y"),
+    "time zone": dated("%Y-%m-%dT02:00:00+02:00"),
+    "index column": FRAME.to_csv(),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_files_as_people_save_them(spelling):
+    assert_as_clean(*read(SPELLINGS[spelling]))
+
+
+@pytest.mark.parametrize("name", ["t.TSV.gz", "t.parquet", "t.xlsx", "t.txt"])
+def test_other_formats(name):
+    typed = FRAME.assign(sown=pd.to_datetime(FRAME.sown), soil=FRAME.soil.astype("category"))
+    if name == "t.parquet":
+        typed.to_parquet(name)
+    elif name == "t.xlsx":
+        with pd.ExcelWriter(name) as book:
+            pd.DataFrame({"note": ["see the next sheet"]}).to_excel(book, sheet_name="about")
+            typed.to_excel(book, sheet_name="plants", index=False, startrow=2)
+    content = {"t.TSV.gz": gzip.compress(SPELLINGS["tabs"].encode()), "t.txt": CLEAN}.get(name)
+    assert_as_clean(*read(content, name))
+
+
+def test_batches_join_up(monkeypatch):
+    frame = plants(301)
+    whole = read(frame)[1].train.features.take()
+    monkeypatch.setattr(grid, "BATCH_CELLS", 1)
+    near(read(frame.to_csv(index=False) + "Total,1,2,,")[1].train.features.take(), whole, 0)
+
+
+AMBIGUOUS_NUMBERS = "kind;mass\n" + "a;1.234\nb;2.500\n" * 5
+AMBIGUOUS_DATES = "kind,sown\n" + "a,01/01/2024\nb,01/02/2024\n" * 5
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (AMBIGUOUS_NUMBERS, r"t\.csv, line 2, column 'mass': '1\.234' .*data\.decimal"),
+        (AMBIGUOUS_DATES, r"t\.csv, line 3, column 'sown': '01/02/2024' .*data\.dates"),
+        ("kind,sown\na,13/01/2024\nb,14/01/2024\nb,01/15/2024\n", "line 4.* is not day-first"),
+        (CLEAN + "rosé,1,2", "line 92 has 3 cells, but the header .* 5 columns"),
+        (CLEAN + "rosé,1,2,sand, wet,2024-01-01", "line 92 has 6 cells"),
+        ('x,kind\n1,a\n2,"b\n3,a\n', "line 3: a quote is out of place"),
+        ("kind,x,x\na,1,2\nb,2,1\n", "columns 2 and 3 are both named"),
+        (CLEAN.replace("kind", "sort"), "no column 'kind'. Its columns are 'sort', 'Height"),
+        (HEADER, "no rows"),
+        ("\n\n", "is empty"),
+        ("kind,text\n" + "".join(f"{i % 2},note number {i}\n" for i in range(50)), "no column that can be a feature"),
+        ("kind,x\n" + "".join(f"{i / 7},{i % 5}\n" for i in range(200)), "like an identifier or a measurement"),
+    ],
+)
+def test_what_is_ambiguous_or_broken_is_named(content, words):
+    with pytest.raises(mh.InputError, match=words):
+        read(content)
+
+
+def test_the_user_can_settle_what_is_ambiguous():
+    assert [read(AMBIGUOUS_NUMBERS, decimal=mark)[1].inputs.columns[0].mean for mark in ".,"] == pytest.approx(
+        [1.867, 1867]
+    )
+    assert [
+        read(AMBIGUOUS_DATES, dates=order)[1].inputs.columns[0].scale for order in ("day-first", "month-first")
+    ] == pytest.approx([15.5, 0.5])
+    content = "kind,x\n企鹅,1\nb,2\n".encode("gbk")
+    assert read(content, encoding="gbk")[0].classes == ["b", "企鹅"]
+    with pytest.raises(mh.InputError, match="line 2 is not utf-8"):
+        read(content, encoding="utf-8")
+
+
+def test_labels_are_text_as_typed_and_a_row_without_one_is_left_out():
+    dataset, splits = read("kind,x\nNA,1\n007,2\n1.10,3\nNone,4\n,5\n7,6\n1.1,7\n10,8\n")
+    assert dataset.classes == ["1.1", "1.10", "007", "7", "10", "NA", "None"]
+    assert [dataset.classes[k] for k in splits.train.target] == ["NA", "007", "1.10", "None", "7", "1.1", "10"]
+    assert "1 rows that have no label, the first at line 6" in dataset.notes[1]
+
+
+def test_what_each_column_becomes():
+    frame = plants(300).astype({"seeds": object})
+    frame.loc[5, "seeds"], frame.loc[:20, "Height (cm)"] = "about 12", np.nan
+    frame = frame.assign(code=[f"P-{i}" for i in range(300)], row=range(300), site="x", note=None)
+    with pytest.warns(mh.DataWarning, match="line 7, column 'seeds': 'about 12' is not a number"):
+        _, splits = read(frame)
+    assert {name: outcome[:20] for name, outcome in splits.columns.items()} == {
+        "Height (cm)": "number, 21 missing f",
+        "seeds": "number, 1 missing fi",
+        "soil": "3 categories: " + repr(frame.soil.mode()[0])[:6],
+        "sown": "date",
+        "code": "left out: an identif",
+        "row": "left out: an identif",
+        "site": "left out: constant",
+        "note": "left out: empty",
+    }
+    near(splits.train.features.take()[0, :2], [0, 1], 0)
+
+
+def test_many_categories_stay_sparse_and_too_many_are_left_out():
+    rows = np.arange(9000)
+    frame = pd.DataFrame(
+        {"kind": rows % 2, "town": [f"t{i % 500}" for i in rows], "customer": [f"c{i % 3000}" for i in rows]}
+    )
+    features = read(frame)[1].train.features
+    assert (features.sparse, features.width) == (True, 500)
+
+
+def test_test_rows_do_not_steer_the_encoding():
+    _, before = read(FRAME, test_fraction=0.2)
+    frame, test_rows = FRAME.copy(), before.test.origin.numpy() - 2
+    frame.loc[test_rows, ["Height (cm)", "soil"]] = 1e6, "moon dust"
+    with pytest.warns(mh.DataWarning, match="moon dust"):
+        _, after = read(frame, test_fraction=0.2)
+    assert after.inputs == before.inputs
+    assert before.test.target.bincount().tolist() == [6, 6, 6]
+
+
+def test_columns_weights_and_groups():
+    frame = FRAME.assign(bed=np.arange(90) // 6)
+    _, splits = read(frame, weight="SEEDS", group="bed", drop=["sown"], test_fraction=0.2)
+    assert list(splits.columns) == ["Height (cm)", "soil"]
+    near(splits.train.weight, frame.seeds[splits.train.origin.numpy() - 2].to_numpy().copy(), 0)
+    assert not set(splits.train.groups.tolist()) & set(splits.test.groups.tolist())
+    assert list(read(frame, columns="height cm")[1].columns) == ["Height (cm)"]
+    with pytest.raises(mh.InputError, match=r"line 2, column 'soil'.* is not a weight"):
+        read(frame, weight="soil")
+
+
+@pytest.mark.parametrize("form", ["columns", "bars", "commas", "python", "parquet"])
+def test_every_form_of_several_labels(form):
+    tags, frame = [["a", "b c"], [], ["b c"], ["a"]], pd.DataFrame({"x": [1, 5, 2, 9]})
+    if form == "columns":
+        dataset, _ = read(
+            frame.assign(**{"a": [1, 0, 0, 1], "b c": ["yes", "no", "TRUE", "0.0"]}),
+            target=["a", "b c"],
+            multilabel=True,
+        )
+    elif form == "parquet":
+        frame.assign(kind=tags).to_parquet("t.parquet")
+        dataset, _ = read(None, "t.parquet", multilabel=True)
+    else:
+        dataset, _ = read(
+            frame.assign(kind=list(map({"bars": "|".join, "commas": ", ".join, "python": str}[form], tags))),
+            multilabel=True,
+        )
+    assert dataset.classes == ["a", "b c"]
+    assert dataset.train.target.int().tolist() == [[1, 1], [0, 0], [0, 1], [1, 0]]
+
+
+def test_a_parquet_column_of_vectors_is_a_block_of_features():
+    vectors = torch.randn(90, 7)
+    FRAME[["kind"]].assign(embedding=vectors.tolist()).to_parquet("t.parquet")
+    near(read(None, "t.parquet")[1].train.features.take(), vectors, 0)
+
+
+def test_other_files_share_the_training_files_classes():
+    FRAME.assign(kind=FRAME.kind.str.upper()).iloc[1:3, ::-1].to_csv("test.csv", index=False, sep=";")
+    dataset, splits = read(FRAME, test_path="test.csv")
+    assert [dataset.classes[k] for k in splits.test.target] == ["ant fern", "rosé"]
+    near(splits.test.features.take(), splits.train.features.take()[1:3], 0)
+    FRAME.assign(kind=1).to_csv("test.csv", index=False)
+    with pytest.raises(mh.InputError, match="Make them agree"):
+        read(FRAME, test_path="test.csv")

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from helpers import blobs, near
+from scipy import sparse
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.multiclass import OneVsOneClassifier, OneVsRestClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from manyheads.estimator import HeadClassifier
+
+
+def data(classes=4, multilabel=False):
+    features, target = blobs(101, classes=classes, multilabel=multilabel)
+    return features.double().numpy(), target.int().numpy() if multilabel else np.array(
+        ["zebra", "ant", "ant eater", "bee"]
+    )[target]
+
+
+def peer(**settings):
+    return LogisticRegression(solver="newton-cholesky", tol=1e-12, **settings)
+
+
+@pytest.mark.filterwarnings("ignore::manyheads.DataWarning")
+@parametrize_with_checks([HeadClassifier(method) for method in ("softmax", "ovr", "ovo")])
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+@pytest.mark.parametrize(
+    "settings", [{}, {"class_weight": "balanced"}, {"class_weight": {"ant": 3}, "fit_intercept": False}]
+)
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_it_replaces_logistic_regression(classes, settings, form):
+    (features, target), weight = data(classes), np.linspace(0.1, 3, 101)
+    ours, theirs = (
+        kind(C=0.5, **settings).fit(form(features), target, sample_weight=weight) for kind in (HeadClassifier, peer)
+    )
+    assert list(ours.classes_) == list(theirs.classes_)
+    near(ours.coef_, theirs.coef_, 1e-7)
+    near(ours.intercept_, theirs.intercept_, 1e-7)
+    near(ours.decision_function(features), theirs.decision_function(features), 1e-6)
+    near(ours.predict_proba(features), theirs.predict_proba(features), 1e-7)
+
+
+@pytest.mark.parametrize(("method", "multilabel"), [("ovr", False), ("ovr", True), ("ovo", False)])
+def test_it_replaces_the_wrappers(method, multilabel):
+    features, target = data(multilabel=multilabel)
+    ours = HeadClassifier(method, C=2).fit(features, target)
+    theirs = {"ovr": OneVsRestClassifier, "ovo": OneVsOneClassifier}[method](peer(C=2)).fit(features, target)
+    near(ours.coef_, np.concatenate([one.coef_ for one in theirs.estimators_]), 1e-7)
+    assert np.mean(ours.predict(features) == theirs.predict(features)) > (0.95 if method == "ovo" else 0.999)
+    if method == "ovr":
+        near(ours.predict_proba(features), theirs.predict_proba(features), 1e-7)
+
+
+def test_a_pipeline_in_a_grid_search():
+    grid = {"headclassifier__C": [1e-4, 1], "headclassifier__method": ["softmax", "ovo"]}
+    search = GridSearchCV(make_pipeline(StandardScaler(), HeadClassifier()), grid, scoring="neg_log_loss", cv=3).fit(
+        *data()
+    )
+    assert search.best_params_["headclassifier__C"] == 1
+
+
+def test_stopping_short_raises_scikit_learns_warning():
+    with pytest.warns(ConvergenceWarning):
+        HeadClassifier(max_iter=1).fit(*data())

@@ -1,0 +1,126 @@
+import json
+import shutil
+import sys
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from helpers import ROOT, blobs, near, plants, shell
+
+import manyheads as mh
+from manyheads.backbones import CNN
+from manyheads.data.inputs import PixelInputs
+from manyheads.export import export_onnx
+from manyheads.model import FORMAT_VERSION
+
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("kind", ["table", "labels", "pixels", "tokens"])
+def test_models_of_every_released_format_open_whole(version, kind):
+    """expected.json holds what each model answered when it was saved. It is never to be made again."""
+    folder = FIXTURES / f"format{version}"
+    expected, model = json.loads((folder / "expected.json").read_text())[kind], mh.load(folder / kind)
+    near(model.predict_proba(expected["rows"]), expected["probabilities"], 1e-5)
+    assert list(model.predict(expected["rows"])) == expected["predictions"]
+    if "sets" in expected:
+        assert model.predict_set(expected["rows"]) == expected["sets"]
+
+
+def test_a_table_model_reads_frames_in_any_order_and_arrays_in_its_own():
+    model, frame = mh.load(FIXTURES / "format1" / "table"), plants()
+    expected = model.predict_proba(frame)
+    near(model.predict_proba(frame.iloc[:, ::-1].rename(columns=str.upper).astype("string")), expected, 1e-6)
+    near(model.predict_proba(frame[model.inputs.names].to_numpy()), expected, 1e-6)
+    assert model.predict_proba(frame[:0]).shape == (0, 3)
+    with pytest.raises(mh.InputError, match="no column 'seeds', 'soil'"):
+        model.predict(frame.drop(columns=["seeds", "soil"]))
+
+
+def test_each_probability_column_carries_its_own_name(tmp_path):
+    features, target = blobs(classes=2, distance=5)
+    mh.fit(head := mh.SoftmaxHead(5, 2), features, target)
+    mh.Model(head, ["zebra", "ant"]).save(tmp_path / "model")
+    model = mh.load(tmp_path / "model")
+    assert (model.classes, list(model.predict(features[:2].numpy()))) == (["zebra", "ant"],) * 2
+    near(model.predict_proba(features), head.predict_proba(features), 0)
+    with pytest.raises(mh.InputError, match="exists already"):
+        model.save(tmp_path / "model")
+
+
+def edit(**changes):
+    return lambda content: json.dumps(json.loads(content) | changes).encode()
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "words"),
+    [
+        ("weights.safetensors", lambda content: content[:-1] + bytes([content[-1] ^ 1]), "damaged .*checksum"),
+        ("model.json", lambda content: content[:99], "damaged"),
+        ("model.json", lambda content: b"[]", "damaged"),
+        ("model.json", edit(classes=["a"]), "damaged"),
+        ("model.json", edit(inputs={"kind": "table", "columns": []}), "damaged"),
+        ("model.json", edit(head={"in_features": 10**12, "num_classes": 3}), "damaged"),
+        ("model.json", edit(format_version=99), "format 99.* Upgrade"),
+        ("model.json", edit(method="antigravity.Head"), "not built in"),
+    ],
+)
+def test_a_damaged_model_is_refused(tmp_path, file, damage, words):
+    folder = shutil.copytree(FIXTURES / "format1" / "table", tmp_path / "model")
+    (folder / file).write_bytes(damage((folder / file).read_bytes()))
+    with pytest.raises(mh.InputError, match=words):
+        mh.load(folder)
+    assert "antigravity" not in sys.modules
+
+
+def test_the_caller_passes_in_what_is_not_built_in(tmp_path):
+    class Own(mh.SoftmaxHead):
+        pass
+
+    model, features = mh.Model(Own(3, 2), "ab", backbone=torch.nn.Linear(5, 3)), torch.randn(4, 5)
+    model.save(tmp_path / "model")
+    with pytest.raises(mh.InputError, match="backbone="):
+        mh.load(tmp_path / "model", head=Own)
+    near(
+        mh.load(tmp_path / "model", head=Own, backbone=torch.nn.Linear(5, 3)).predict_proba(features),
+        model.predict_proba(features),
+        0,
+    )
+
+
+@pytest.mark.parametrize("kind", [*mh.METHODS, "cnn", "tokens"])
+def test_onnxruntime_agrees_on_extreme_inputs_too(kind, tmp_path):
+    if kind == "cnn":
+        backbone = CNN([8, 8], [2, 3], 4)
+        model, features = (
+            mh.Model(mh.SoftmaxHead(4, 3), "abc", backbone=backbone, inputs=PixelInputs([8, 8])),
+            torch.rand(9, 64),
+        )
+    elif kind == "tokens":
+        model, features = mh.load(FIXTURES / "format1" / "tokens"), torch.randint(50, (9, 3))
+    else:
+        head = mh.METHODS[kind](5, 4)
+        features, target = blobs(multilabel=head.multilabel)
+        mh.fit(head, features, target, l2=0.01)
+        mh.calibrate(head, features, target)
+        mh.set_priors(head, [0.1, 0.2, 0.3, 0.4])
+        (mh.tune_thresholds if head.multilabel else mh.conformalize)(head, features, target)
+        model, features = mh.Model(head, "abcd"), torch.cat([features * scale for scale in (1, 100, 1e4, 1e20, 0)])
+    names = export_onnx(model, tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    outputs = dict(zip(names, session.run(None, {"features": features.numpy()}), strict=True))
+    encoded = model.inputs.encode(features)
+    assert np.array_equal(outputs["prediction"], model.read(encoded, model.head.predict))
+    near(outputs["probabilities"], model.predict_proba(features), 1e-4)
+    if kind in ("softmax", "ovr", "ovo"):
+        assert np.array_equal(outputs["prediction_set"], model.read(encoded, model.head.predict_set))
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == model.classes
+
+
+def test_the_library_loads_no_framework():
+    code = "import sys, manyheads as mh; mh.fit(mh.SoftmaxHead(1, 2), [[0.], [1.]], [0, 1], l2=1); print(*sys.modules)"
+    assert not {"lightning", "torchmetrics", "hydra", "pandas", "sklearn"} & set(
+        shell(sys.executable, "-c", code).split()
+    )

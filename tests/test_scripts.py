@@ -1,0 +1,74 @@
+"""The examples at a small size, and the GPU benchmarks on the CPU, so that they stay ready to run."""
+
+import json
+import re
+import runpy
+import sys
+
+import pandas as pd
+import pytest
+import torch
+from helpers import ROOT, shell
+from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
+
+
+def script(name, *words):
+    return shell(sys.executable, ROOT / "scripts" / f"{name}.py", *words)
+
+
+def from_the_hub(name):
+    try:
+        AutoConfig.from_pretrained(name)
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+    return name
+
+
+def test_two_heads_on_one_backbone():
+    assert [float(share) > 0.96 for share in re.findall(r"right: (.*)", script("example_two_heads"))] == [True, True]
+
+
+def test_a_replaced_head_gives_the_models_own_loss_and_gradients(tmp_path):
+    GPT2LMHeadModel(GPT2Config(n_embd=16, n_layer=1, n_head=2)).save_pretrained(tmp_path)
+    output = script("example_replace_head", "--model", tmp_path, "--batch", 4, "--length", 100)
+    own, ours = map(float, re.findall(r"loss (\S+)", output))
+    assert ours == pytest.approx(own, rel=1e-5)
+    assert float(output.split()[-1]) < 1e-4
+
+
+def test_temperature_zero_is_the_models_own_greedy_text():
+    model = AutoModelForCausalLM.from_pretrained(from_the_hub("distilbert/distilgpt2"))
+    generate, prompt = (
+        runpy.run_path(str(ROOT / "scripts" / "example_generate.py"))["generate"],
+        torch.tensor([[464, 1468, 3797]]),
+    )
+    greedy = model.generate(prompt, do_sample=False, max_new_tokens=15)
+    assert (
+        generate(model, prompt, 15, temperature=0).tolist()
+        == greedy.tolist()
+        != generate(model, prompt, 15, entropy_bits=6).tolist()
+    )
+
+
+def test_texts_are_embedded_and_trained_on(in_tmp):
+    from_the_hub("sentence-transformers/all-MiniLM-L6-v2")
+    things = {"animal": "cat dog horse sheep goat lion", "vehicle": "car bus train truck tram taxi"}
+    rows = [
+        (f"{start} {word}", kind)
+        for kind, words in things.items()
+        for word in words.split()
+        for start in ("A", "My old", "That big")
+    ]
+    pd.DataFrame(rows, columns=["text", "label"]).to_csv("texts.csv")
+    script("example_embed_texts", "texts.csv")
+    assert json.loads((in_tmp / "runs" / "texts" / "metrics.json").read_text())["test"]["accuracy"] == 1
+
+
+def test_the_gpu_benchmark_of_the_fit_runs():
+    output = script("bench_fit_gpu", "--device", "cpu", "--rows", 3000, "--features", 16, "--classes", 20)
+    assert [float(line.split("|")[3]) <= 1e-4 for line in output.splitlines()[2:]] == [True] * 3
+
+
+def test_the_benchmark_of_the_loss_races_equal_losses():
+    rows = [line.split("|") for line in script("bench_loss", "--shrink", 16).splitlines()[2:]]
+    assert len({(row[1], round(float(row[5]), 1)) for row in rows if row[5].strip()}) == 2

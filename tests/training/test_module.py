@@ -1,0 +1,52 @@
+from functools import partial
+
+import pytest
+import torch
+from helpers import blobs, near
+from torch.utils.data import DataLoader, TensorDataset
+
+import manyheads as mh
+from manyheads.app.lightning import quiet_trainer
+from manyheads.data.dataset import Split
+from manyheads.training import ClassifierModule, SplitsDataModule, warm_cosine
+
+
+def trainer(**settings):
+    return quiet_trainer(accelerator="cpu", logger=False, enable_checkpointing=False, **settings)
+
+
+@pytest.mark.parametrize("method", mh.METHODS)
+def test_sgd_approaches_the_exact_optimum(method):
+    head = mh.METHODS[method](5, 4)
+    (features, target), weight = blobs(multilabel=head.multilabel), torch.rand(200) + 0.5
+    module = ClassifierModule(
+        head, l2=0.01, optimizer=partial(torch.optim.Adam, lr=0.1), scheduler=warm_cosine, label_smoothing=0.1
+    )
+    trainer(max_epochs=60, limit_val_batches=0).fit(
+        module, SplitsDataModule(Split(features, target, weight), batch_size=50)
+    )
+    options = {"sample_weight": weight, "label_smoothing": 0.1}
+    reached = head.loss(features, target, **options) + 0.01 / 2 * head.weight.square().sum()
+    assert 0 < reached / mh.fit(head, features, target, l2=0.01, **options).objective - 1 < 2e-3
+
+
+def test_any_backbone_ordinary_loaders_sequences_and_checkpoints(tmp_path):
+    tokens = torch.randint(6, (40, 5))
+    target = tokens.masked_fill(tokens == 5, -100) % 3 * (tokens != 5) - 100 * (tokens == 5)
+    loader = DataLoader(TensorDataset(tokens, target), batch_size=10)
+    module = ClassifierModule(
+        mh.SoftmaxHead(8, 3), torch.nn.Embedding(6, 8), optimizer=partial(torch.optim.Adam, lr=0.1)
+    )
+    module.head.temperature = 3.0
+    (fitter := trainer(max_epochs=5)).fit(module, loader, loader)
+    assert fitter.test(module, loader, verbose=False)[0]["test_accuracy"] == 1
+    assert module.evaluations["test"].figures["rows"] == (tokens != 5).sum()
+    assert module.head.temperature == 1
+
+    fitter.save_checkpoint(tmp_path / "a.ckpt")
+    parts = {"head": mh.SoftmaxHead(8, 3), "backbone": torch.nn.Embedding(6, 8)}
+    near(
+        ClassifierModule.load_from_checkpoint(tmp_path / "a.ckpt", weights_only=True, **parts)(tokens),
+        module(tokens),
+        0,
+    )
