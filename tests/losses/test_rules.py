@@ -17,13 +17,14 @@ CASES = [
 @pytest.mark.parametrize(("rule", "wanted"), CASES)
 def test_derivatives_equal_autograds(rule, wanted):
     scores = 3 * torch.randn(2, 4, dtype=torch.float64)
-    terms, gradient = rule.terms_and_gradient(scores, wanted)
+    gradient, scale = scores.clone(), torch.tensor([[2.0], [-3]]).double()
+    terms = rule.differentiate(gradient, wanted, scale)
 
     def total(scores):
         return rule.terms(scores, wanted).sum()
 
     near(terms, rule.terms(scores, wanted), 1e-12)
-    near(gradient, torch.func.grad(total)(scores), 1e-12)
+    near(gradient / scale, torch.func.grad(total)(scores), 1e-12)
     near(
         rule.curvature(scores, wanted).flatten(),
         torch.autograd.functional.hessian(total, scores).view(8, 8).diagonal(),

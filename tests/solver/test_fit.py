@@ -135,7 +135,9 @@ def test_a_class_with_no_rows_is_pinned(method, l2):
     mh.fit(without, features, target, l2=result.l2, tol=1e-10)
     assert result.converged
     assert head.bias.isfinite().all()
-    near(head.predict_proba(features)[:, [0, 2, 3]], without.predict_proba(features), 1e-4)
+    probs = head.predict_proba(features)
+    assert probs[:, 1].max() <= (0.01 if method == "ovo" else 0)  # coupling leaves even a sure loser a little
+    near(probs[:, [0, 2, 3]] / (1 - probs[:, 1:2]), without.predict_proba(features), 1e-4)
     assert (head.predict(100 * features) != 1).all()
 
 

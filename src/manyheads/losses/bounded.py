@@ -80,36 +80,31 @@ class _Sweep:
                     torch.mm(inputs, weights.T, out=scores)
                 else:
                     torch.addmm(take_rows(bias, touched).to(self.dtype), inputs, weights.T, out=scores)
-                if not any(needs):
-                    self._read(scores, rows, losses, None)
-                    continue
-                bias_part = self._read(scores, rows, losses, row_scale)
+                self._read(scores, rows, losses, row_scale if any(needs) else None)
                 if features_gradient is not None:
                     add_rows(features_gradient, rows, scores @ weights)
                 if weight_gradient is not None:
                     self._add_product(weight_gradient, touched, scores.T, inputs)
                 if bias_gradient is not None:
-                    add_rows(bias_gradient, touched, bias_part)
+                    add_rows(bias_gradient, touched, scores.sum(0))
         return weighted(losses, self.task.weight), gradients
 
-    def _read(self, scores: Tensor, rows: Rows, losses: Tensor, row_scale: Tensor | None) -> Tensor:
-        """Record the losses, overwrite the scores with their gradient, and return its column sums.
+    def _read(self, scores: Tensor, rows: Rows, losses: Tensor, row_scale: Tensor | None) -> None:
+        """Record the losses and, given a scale for each row, overwrite the scores with their gradient.
 
         A few rows at a time, so that the rule's working copies are small and, on a CPU, stay in the cache.
         """
         working = self.budget // 48 if scores.is_cuda else min(self.budget // 48, _CPU_CACHE_BYTES)
-        column_sums = losses.new_zeros(scores.shape[1])
         for run in slices(len(scores), rows_within(working, scores.shape[1] * losses.itemsize)):
             these = slice(rows.start + run.start, rows.start + run.stop) if isinstance(rows, slice) else rows[run]
             part, wanted = scores[run].to(losses.dtype), self.task.wanted(these)
             if row_scale is None:
                 terms = self.task.rule.terms(part, wanted)
             else:
-                terms, gradient = self.task.rule.terms_and_gradient(part, wanted)
-                column_sums.addmv_(gradient.T, row_scale[these])
-                torch.mul(gradient, row_scale[these, None], out=scores[run])
+                terms = self.task.rule.differentiate(part, wanted, row_scale[these, None])
+                if part.dtype != scores.dtype:
+                    scores[run] = part
             losses[these] = terms.sum(-1)
-        return column_sums
 
     def _add_product(self, total: Tensor, rows: Rows, left: Tensor, right: Tensor) -> None:
         """`total[rows] += left @ right`, with no temporary as large as `total`."""

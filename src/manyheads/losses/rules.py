@@ -4,6 +4,7 @@ A rule gives `terms`, whose sum over the last dimension is the loss of each row.
 be fitted together; scores with a term each are separate problems.
 """
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -26,20 +27,28 @@ class CrossEntropy:
         """(n, 1), differentiable."""
         return self._terms(scores.log_softmax(-1), wanted)
 
-    def terms_and_gradient(self, scores: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-        """The terms, and their gradient softmax(s) − y."""
-        log_probs = scores.log_softmax(-1)
-        terms = self._terms(log_probs, wanted)
-        gradient = log_probs.clamp_(min=_SMALLEST_EXPONENT).exp_()
+    def differentiate(self, scores: Tensor, wanted: Tensor, scale: Tensor | None) -> Tensor:
+        """Return the terms, and overwrite the scores with their gradient, softmax(s) − y, times `scale` (n, 1)."""
+        scale = scores.new_ones(len(scores), 1) if scale is None else scale
+        shifted = scores.sub_(scores.amax(-1, keepdim=True))
+        terms = self._terms(shifted, wanted)  # but for the logarithm of the softmax's denominator
+        _exp_(shifted)
         if wanted.is_floating_point():
-            smoothed = self._smoothed(wanted.to(scores.dtype))
-            return terms, gradient.mul_(smoothed.sum(-1, keepdim=True)).sub_(smoothed)
-        gradient.scatter_add_(-1, wanted[:, None], torch.full_like(terms, self.smoothing - 1))
-        return terms, gradient.sub_(self.smoothing / scores.shape[-1]) if self.smoothing else gradient
+            smoothed, denominator = self._smoothed(wanted.to(scores.dtype)), scores.sum(-1, keepdim=True)
+            mass = smoothed.sum(-1, keepdim=True)
+            scores.mul_(mass / denominator).sub_(smoothed).mul_(scale)
+            return terms + mass * denominator.log()
+        # The other classes are summed apart, so that a row which is almost surely right keeps its precision.
+        own = scores.gather(-1, wanted[:, None])
+        others = scores.scatter_(-1, wanted[:, None], 0).sum(-1, keepdim=True)
+        scores.scatter_(-1, wanted[:, None], self.smoothing * (own + others) - others).mul_(scale / (own + others))
+        if self.smoothing:
+            scores.sub_(scale * (self.smoothing / scores.shape[-1]))
+        return terms + (own - 1 + others).log1p()
 
     def curvature(self, scores: Tensor, wanted: Tensor) -> Tensor:
         """The second derivative in each score, p(1 − p)."""
-        probs = scores.log_softmax(-1).clamp_(min=_SMALLEST_EXPONENT).exp_()
+        probs = _exp_(scores.log_softmax(-1))
         return probs.addcmul_(probs, probs, value=-1)
 
     def masses(self, wanted: Tensor, weight: Tensor, width: int) -> tuple[Tensor, Tensor]:
@@ -85,15 +94,24 @@ class BinaryCrossEntropy:
         scores = scores.clamp(-largest, largest)  # so that a side of weight 0 gives 0, not 0 × infinity
         return high * _softplus(-scores) + low * _softplus(scores)
 
-    def terms_and_gradient(self, scores: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-        """The terms, and their gradient σ(s) − y, in a form that keeps its precision where σ(s) is near 1."""
+    def differentiate(self, scores: Tensor, wanted: Tensor, scale: Tensor | None) -> Tensor:
+        """Return the terms, and overwrite the scores with their gradient, σ(s) − y, times `scale` (n, 1).
+
+        Both are computed from the side on which they are small, so they keep their precision there.
+        """
         if self._one_sided:
             sign = torch.rsub(wanted, 1, alpha=2)
-            wrongness = (scores * sign).clamp_(min=_SMALLEST_EXPONENT)
-            return _softplus(wrongness), wrongness.sigmoid_().mul_(sign)
-        high, low = self._sides(wanted.to(scores.dtype))
-        bounded = scores.clamp(_SMALLEST_EXPONENT, -_SMALLEST_EXPONENT)
-        return self.terms(scores, wanted), low * bounded.sigmoid() - high * bounded.neg_().sigmoid_()
+            wrongness = scores * sign
+            odds = _exp_(torch.clamp(wrongness, max=-_SMALLEST_EXPONENT, out=scores))
+            terms = torch.maximum(odds.log1p(), wrongness, out=wrongness)
+            odds.div_(odds + 1).mul_(sign)
+        else:
+            terms, (high, low) = self.terms(scores, wanted), self._sides(wanted.to(scores.dtype))
+            bounded = scores.clamp(_SMALLEST_EXPONENT, -_SMALLEST_EXPONENT)
+            torch.sub(low * bounded.sigmoid(), high * bounded.neg().sigmoid_(), out=scores)
+        if scale is not None:
+            scores.mul_(scale)
+        return terms
 
     def curvature(self, scores: Tensor, wanted: Tensor) -> Tensor:
         """The second derivative in each score, σ(s)σ(−s), weighted as the loss is."""
@@ -122,6 +140,11 @@ def log_sigmoid(values: Tensor) -> Tensor:
     """log σ(x), spelled out because the ONNX form of torch's own overflows near ±100."""
     negative = values < 0
     return torch.where(negative, values, 0) - torch.where(negative, values, -values).exp().log1p()
+
+
+def _exp_(values: Tensor) -> Tensor:
+    """exp in place, by way of exp2, which takes half the time on a CPU."""
+    return values.clamp_(min=_SMALLEST_EXPONENT).mul_(1 / math.log(2)).exp2_()
 
 
 def _softplus(values: Tensor) -> Tensor:

@@ -115,8 +115,7 @@ class Minimiser:
 
     def _beyond_float32(self, descent: Descent, gap: float) -> bool:
         """Whether the gap asked for is lost in float32's rounding, or the problem too ill-conditioned for it."""
-        too_fine = self._tol * descent.value < 5e-8 + 1e-6 * descent.value
-        if too_fine and (gap < 1e-2 or descent.value < 1e-4):
+        if self._tol < 1e-6 and gap < 1e-3:
             return True
         return self._iteration >= 50 and self._iteration % 10 == 0 and descent.doubt() > 1e5
 

@@ -111,10 +111,8 @@ class Objective:
                 scores = block.features.times(own[:, :-1], own[:, -1].contiguous())
                 if observe:
                     observe(block, scores)
-                terms, residuals = self.task.rule.terms_and_gradient(scores, block.wanted)
-                if block.weight is not None:
-                    terms, residuals = terms.mul_(block.weight), residuals.mul_(block.weight)
-                add_rows(losses, block.touched, terms.sum(0))
+                terms, residuals = self.task.rule.differentiate(scores, block.wanted, block.weight), scores
+                add_rows(losses, block.touched, (terms if block.weight is None else terms.mul_(block.weight)).sum(0))
                 sums = torch.cat([block.features.summed_by(residuals), residuals.sum(0)[:, None]], 1)
                 add_rows(gradient, block.touched, sums)
         self.ranks.sum(losses, gradient)

@@ -120,10 +120,10 @@ def _delimited_rows(path: Path, encoding: str, separator: str) -> Iterator[Row]:
 
 def _sheet_rows(path: Path, wanted: Sequence[str], source: Source) -> Iterable[Row]:
     """The rows of the sheet that has the wanted columns."""
-    book = CalamineWorkbook.from_path(path, load_merged_cells=False)
+    book = CalamineWorkbook.from_path(path)
 
     def rows(name: str, most: int | None = None) -> Iterator[Row]:
-        table = book.get_sheet_by_name(name).to_python(skip_empty_area=False, nrows=most)
+        table = book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False, nrows=most)
         return ((number, [_cell_text(cell) for cell in cells]) for number, cells in enumerate(table, 1))
 
     def merit(name: str) -> int:
