@@ -13,6 +13,7 @@ from torch import Tensor
 from manyheads.report.style import BLUE, FAINT, INK, MUTED, ORANGE, percent, short
 
 MOST_NAMED_CLASSES, MOST_CONFUSED_CLASSES, MOST_PANELS = 80, 30, 30
+_FEWEST_IN_A_BIN = 10
 
 
 def confusion_figure(matrix: list[list[int]], classes: list[str]) -> Figure:
@@ -77,7 +78,10 @@ def reliability_figure(before: dict[str, Any] | None, after: dict[str, Any]) -> 
     for place, (name, figures, colour) in enumerate(curves):
         bins = {key: np.array(values) for key, values in figures["reliability"].items()}
         label = f"{name}: error {figures['calibration_error']:.1%}"
-        axes.plot(bins["confidence"], bins["frequency"], "o-", color=colour, label=label, markersize=4, clip_on=False)
+        points, solid = np.stack([bins["confidence"], bins["frequency"]]), bins["count"] >= _FEWEST_IN_A_BIN
+        dots: Any = {"color": colour, "markersize": 4, "clip_on": False}
+        axes.plot(*points[:, solid], "o-", label=label, **dots)
+        axes.plot(*points[:, ~solid], "o", markerfacecolor="white", **dots)
         width = 0.08 / len(curves)
         counts.bar(
             (bins["confidence"] * 10).clip(0, 9).astype(int) / 10 + 0.01 + place * width,
@@ -87,7 +91,7 @@ def reliability_figure(before: dict[str, Any] | None, after: dict[str, Any]) -> 
             color=colour,
         )
     axes.set(xlim=(0, 1), ylim=(0, 1), ylabel="How often it came true")
-    axes.legend(loc="lower right")
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1.01), ncols=2, columnspacing=1)
     axes.yaxis.set_major_formatter(percent())
     counts.set(xlabel="Probability given", ylabel="Count", yscale="log", ylim=(0.5, None))
     counts.xaxis.set_major_formatter(percent())
@@ -102,7 +106,7 @@ def path_figure(penalties: list[float], log_losses: list[float], chosen: float) 
     least = log_losses[penalties.index(chosen)]
     axes.plot(chosen, least, "o", color=ORANGE, markersize=9, label=f"Chosen: {chosen:.2g}")
     axes.set(xscale="log", xlabel="Penalty l2", ylabel="Validation log loss", ylim=(0, None))
-    _plain_log_ticks(axes.xaxis, "{:.0e}")
+    _plain_log_ticks(axes.xaxis, "{:g}")
     axes.legend(loc="upper left")
     return figure
 
@@ -134,7 +138,8 @@ def precision_recall_figure(
     for axes, label in zip(panels, chosen, strict=False):
         if truth[:, label].max() > 0:
             precision, recall, _ = precision_recall_curve(truth[:, label] > 0, probs[:, label])
-            points = np.unique(np.searchsorted(-recall, -np.linspace(1, 0, 120), side="right") - 1)
+            levels = -np.linspace(1, 0, 80)  # both ends of the drop at each of these recalls
+            points = np.union1d(np.searchsorted(-recall, levels, "left"), np.searchsorted(-recall, levels, "right") - 1)
             axes.plot(recall[points], precision[points], color=BLUE, linewidth=1.2, clip_on=False)
         axes.plot(per_class["recall"][label], per_class["precision"][label], "o", color=ORANGE, clip_on=False)
         axes.set_title(f"{short(labels[label], 16)}\ncut {cuts[label]:.2f}", fontsize=8.5)
@@ -152,11 +157,12 @@ def _panels(count: int, side: float) -> tuple[Figure, list[Any]]:
     columns = min(count, 6)
     rows = math.ceil(count / columns)
     figure = Figure(figsize=(side * columns + 0.3, (side + 0.1) * rows + 0.3))
+    figure.set_layout_engine("constrained", h_pad=0.1, w_pad=0.08)
     return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 
 
 def _plain_log_ticks(axis: Any, spelling: str) -> None:
     axis.set_major_formatter(
-        FuncFormatter(lambda value, _: spelling.format(value).replace("e-0", "e-").replace("e+00", ""))
+        FuncFormatter(lambda value, _: spelling.format(value).replace("e-0", "e-"))
     )
     axis.set_minor_formatter(NullFormatter())

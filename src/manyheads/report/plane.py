@@ -8,6 +8,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from torch import Tensor
 
 from manyheads.data.dataset import Split
 from manyheads.data.inputs import ArrayInputs
@@ -41,7 +42,7 @@ class Plane:
         self._x, self._y = np.linspace(low - margin, high + margin, _STEPS).T
         grid = Matrix.of(np.stack(np.meshgrid(self._x, self._y), -1))
         scores = torch.from_numpy(model.read(grid, model.head)).to(model.head.weight.device)
-        self._scores = scores.view(_STEPS, _STEPS, -1).cpu().numpy()
+        self._scores = scores
         self._decided = model.head.decide(scores).unflatten(0, (_STEPS, _STEPS)).cpu().numpy()
         claims = model.head.claims(scores)
         self._yeses = None if claims is None else claims.sum(-1).view(_STEPS, _STEPS).cpu().numpy()
@@ -79,7 +80,7 @@ class Plane:
             shade[self._yeses == 0] = 0.72 * shade[self._yeses == 0] + 0.28 * np.array(to_rgb(_NOBODY))
             several = axes.contourf(self._x, self._y, self._yeses, [1.5, np.inf], colors="none", hatches=["///"])
             several.set(hatchcolor=MUTED, hatch_linewidth=0.4, linewidth=0)
-            self._draw_borders(axes, self._scores, 0, colours)
+            self._draw_borders(axes, self._scores, "--", colours)
             shares = self.shares()
             extras = {
                 f"no yes ({shares['no_yes']:.0%})": Patch(color=_NOBODY, alpha=0.35, linewidth=0),
@@ -95,7 +96,9 @@ class Plane:
     def _draw_labels(self, axes: Any, colours: np.ndarray) -> dict[str, Any]:
         """Each label tints its region, and a point wears one ring for each of its labels."""
         self._shade(axes, np.where(self._decided[..., None], 0.8 + 0.2 * colours, 1).prod(2))
-        self._draw_borders(axes, self._decided.astype(float), 0.5, colours)
+        head = self._model.head
+        margins = head.probabilities(self._scores) - head.get_buffer("thresholds")
+        self._draw_borders(axes, margins, "-", colours)
         axes.scatter(*self._points[~self._target.any(1)].T, color=MUTED, s=10, marker="x", linewidths=0.7, zorder=3)
         inside = self._target[:, ::-1].cumsum(1)[:, ::-1]
         for label, colour in enumerate(colours):
@@ -105,11 +108,11 @@ class Plane:
             )
         return {"no label": Line2D([], [], color=MUTED, marker="x", linestyle="")}
 
-    def _draw_borders(self, axes: Any, heights: np.ndarray, level: float, colours: np.ndarray) -> None:
-        for height, colour in zip(np.moveaxis(heights, -1, 0), colours, strict=True):
-            if height.min() < level < height.max():
-                style = "--" if level == 0 else "-"
-                axes.contour(self._x, self._y, height, [level], colors=[colour], linestyles=style, linewidths=1.3)
+    def _draw_borders(self, axes: Any, margins: Tensor, style: str, colours: np.ndarray) -> None:
+        """A line for each class, where its margin passes through 0."""
+        for margin, colour in zip(margins.T.reshape(-1, _STEPS, _STEPS).cpu().numpy(), colours, strict=True):
+            if margin.min() < 0 < margin.max():
+                axes.contour(self._x, self._y, margin, [0], colors=[colour], linestyles=style, linewidths=1.3)
 
     def _shade(self, axes: Any, shade: np.ndarray) -> None:
         axes.imshow(shade, origin="lower", extent=(*self._x[[0, -1]], *self._y[[0, -1]]), aspect="auto", zorder=0)

@@ -52,9 +52,11 @@ class Record:
     def figure_table(self) -> list[list[str]]:
         """A header, then a row for each figure, with a column for each stage that was measured."""
         stages = [stage for stage in STAGE_NAMES if stage in self.metrics]
-        names = FIGURE_NAMES | ({"accuracy": "Subset accuracy"} if self.model.head.multilabel else {})
+        multilabel = self.model.head.multilabel
+        names = FIGURE_NAMES | ({"accuracy": "Subset accuracy"} if multilabel else {})
         rows = [[name, *(shown(key, self.metrics[stage].get(key)) for stage in stages)] for key, name in names.items()]
-        return [["", *(STAGE_NAMES[stage] for stage in stages)], *(row for row in rows if any(row[1:]))]
+        titles = STAGE_NAMES | ({"test_before_calibration": "Test, raw and cut at 0.5"} if multilabel else {})
+        return [["", *(titles[stage] for stage in stages)], *(row for row in rows if any(row[1:]))]
 
     @property
     def facts(self) -> dict[str, str]:
@@ -64,7 +66,7 @@ class Record:
         facts = {"Data": f"{rows} rows; {metrics['features']:,} features; {len(metrics['classes']):,} {kind}"}
         if fit["kind"] == "exact":
             ending = "converged" if fit["converged"] else f"NOT CONVERGED ({fit['status']})"
-            facts["Fit"] = f"exact, {ending} in {fit['iterations']} iterations; {fit['seconds']:.1f} s in all"
+            facts["Fit"] = f"exact, {ending} in {fit['seconds']:.1f} s"
         else:
             facts["Fit"] = (
                 f"sgd, {fit['epochs']} epochs, of which epoch {fit['kept_epoch']} is kept; {fit['seconds']:.1f} s"

@@ -83,7 +83,8 @@ def _mistakes(record: Record) -> list[dict[str, Any]]:
         if isinstance(model.inputs, PixelInputs):
             mistake["picture"] = insides.picture_url(test.features.take(slice(row, row + 1)), model.inputs.shape)
         if isinstance(model.inputs, TokenInputs):
-            mistake["where"] = f"after “{_words(record, test.features.take(slice(row, row + 1))[0])}”"
+            context = _words(record, test.features.take(slice(row, row + 1))[0])
+            mistake["where"] = f"after “{context}”" if context else "at the start"
         mistakes.append(mistake)
     return mistakes
 

@@ -27,6 +27,8 @@ def styled() -> Iterator[None]:
         "svg.fonttype": "none",  # the browser then sets the text, in any script
         "svg.hashsalt": "manyheads",
         "figure.constrained_layout.use": True,
+        "savefig.bbox": "tight",
+        "savefig.pad_inches": 0.04,
         "axes.spines.top": False,
         "axes.spines.right": False,
         "axes.edgecolor": MUTED,

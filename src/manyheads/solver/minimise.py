@@ -30,7 +30,8 @@ class Outcome(NamedTuple):
 class _Record:
     """The gains and promises of a descent so far."""
 
-    def __init__(self, descent: Descent) -> None:
+    def __init__(self, descent: Descent, warm: bool) -> None:
+        self._caution = 2 if warm else 1  # a warm start has little left but in the flat directions
         self._gains, self._promises = [descent.promise], [descent.promise]
 
     def add(self, descent: Descent) -> None:
@@ -41,7 +42,17 @@ class _Record:
         """An estimate, from above, of what is left to gain. The model alone is too hopeful where it has missed a
         flat direction. Such a descent creeps on for many iterations, so its last tenth counts too."""
         recent = 1 + len(self._gains) // 10
-        return max(3 * self._promises[-1], *self._promises[-1 - recent :], 0.5 * sum(self._gains[-recent:]))
+        model = max(3 * self._promises[-1], *self._promises[-1 - recent :])
+        return self._caution * max(model, 0.5 * sum(self._gains[-recent:]))
+
+    def tail(self) -> float:
+        """What all later steps would gain if the gains kept falling as they have. It takes a few to see."""
+        gains = [gain for gain in self._gains[1:] if gain > 0]
+        if len(gains) < 4:
+            return math.inf
+        earlier, later = sum(gains[-4:-2]), sum(gains[-2:])
+        rate = min(later / earlier, 0.95)
+        return later * rate / (1 - rate)
 
     def will_reach(self, goal: float, steps: float) -> bool:
         """Whether the promise, falling at its present rate, gets to the goal within so many steps."""
@@ -76,7 +87,7 @@ class Minimiser:
         objective, cold = self._objective, start is None
         span = _FIRST_SPAN if cold else _NEAR_SPAN
         descent = Descent(objective, self._planner, objective.start() if start is None else start, round(span), cold)
-        record = _Record(descent)
+        record = _Record(descent, warm=not cold)
         while True:
             gap = record.left() / descent.value if descent.value > 0 else 0.0
             self._report(Progress(objective.l2, self._iteration, descent.value, gap))
@@ -106,7 +117,7 @@ class Minimiser:
             return "converged"
         if objective.dtype == torch.float32 and self._beyond_float32(descent, gap):
             return "stalled"
-        if descent.trusted and descent.age > 0 and gap <= self._tol and self._margin(descent) * gap <= self._tol:
+        if descent.trusted and descent.age > 0 and gap <= self._tol and self._surely_near(descent, record):
             return "converged"
         if record.stalled(noise=4 * torch.finfo(objective.dtype).eps * descent.value):
             arrived = objective.dtype == torch.float64 and 100 * descent.promise <= goal
@@ -119,8 +130,13 @@ class Minimiser:
             return True
         return self._iteration >= 50 and self._iteration % 10 == 0 and descent.doubt() > 1e5
 
-    def _margin(self, descent: Descent) -> float:
-        """How far below the tolerance the estimate must be. Where the penalty is slight beside the curvature of the
-        loss, a few rows can block a direction in which much is still to gain, and the estimate deserves less faith."""
-        doubt = descent.doubt()
-        return min(max(math.sqrt(doubt) / 3, doubt / 100, 100 if self._objective.small else 1), _LARGEST_MARGIN)
+    def _surely_near(self, descent: Descent, record: _Record) -> bool:
+        """Where the penalty is slight beside the curvature of the loss, a few rows can block a direction in which
+        much is still to gain. So unless the bound settles it, the estimate must beat the goal by a margin."""
+        goal, doubt = self._tol * descent.value, descent.doubt()
+        least = 100 if self._objective.small else 1  # where passes are cheap, stopping early gains nothing
+        if least * (1 + doubt) * descent.promise <= goal:
+            return True
+        margin = min(max(math.sqrt(doubt) / 3, doubt / 100, least), _LARGEST_MARGIN)
+        resting = descent.promise <= goal / (100 * _LARGEST_MARGIN)
+        return margin * record.left() <= goal and (resting or 3 * record.tail() <= goal)

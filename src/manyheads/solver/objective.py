@@ -24,7 +24,7 @@ from manyheads.solver.reader import FeatureBlock, Reader
 # Below this many multiplications in a pass, float64 costs no time that anyone would notice.
 _SMALL_PROBLEM = 2**23
 _CPU_SCORE_BYTES = 2**22
-_CPU_FEATURE_BYTES = 2**23
+_CPU_FEATURE_BYTES = 3 * 2**22
 
 
 class LoadedBlock(NamedTuple):

@@ -12,7 +12,7 @@ from manyheads.solver.newton import HessianSurvey, NewtonPreconditioner
 from manyheads.solver.objective import Objective
 from manyheads.solver.preconditioner import AMPLE_DRAWS_PER_AXIS, DRAWS_PER_AXIS, Axes, Preconditioner
 
-_SHARE_OF_PASSES = 0.5
+_SHARE_OF_PASSES = 0.4
 _ALWAYS_AFFORDABLE = 2**26
 _OVERHEAD = 5e7  # of the small operations in any iteration
 _EVERY_ROW = 1e15  # draws, which leave out only the rows that have no curvature to speak of
