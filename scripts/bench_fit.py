@@ -218,18 +218,18 @@ def path():
         objective(one.l2, one.weight, one.bias) / optimum - 1 for one, optimum in zip(results, optima, strict=True)
     )
 
-    peer, total, loosest, worst = LogisticRegression(solver="newton-cg", warm_start=True, max_iter=10_000), 0.0, 0, 0.0
+    start, total, worst = {}, 0.0, 0.0
+    # Under small penalties the peer's float32 steps stop gaining, so from 1e-6 down it is given float64.
     for l2, optimum in zip(penalties, optima, strict=True):
-        start = {name: getattr(peer, name) for name in ("coef_", "intercept_") if hasattr(peer, name)}
-        for loosest in range(max(0, loosest - 1), len(TOLERANCES)):  # noqa: B020
-            peer = LogisticRegression(
-                C=1 / (l2 * len(target)), tol=TOLERANCES[loosest], solver="newton-cg", warm_start=True, max_iter=10_000
-            )
+        own_features = features if l2 > 1e-6 else features.astype(float)
+        for tol in (tol for tol in TOLERANCES if tol**2 <= 0.01 * l2 * optimum):
+            peer = LogisticRegression(C=1 / (l2 * len(target)), tol=tol, solver="newton-cg", warm_start=True)
             vars(peer).update({name: part.copy() for name, part in start.items()})
             with threadpool_limits(1), measured() as step:
-                peer.fit(features, target)
+                peer.fit(own_features, target)
             if (reached := objective(l2, peer.coef_, peer.intercept_) / optimum - 1) <= GOAL:
                 break
+        start = {"coef_": peer.coef_, "intercept_": peer.intercept_}
         total, worst = total + step.seconds, max(worst, reached)
     ours = (
         f"{cost.seconds:.2f} s",

@@ -162,7 +162,5 @@ def _panels(count: int, side: float) -> tuple[Figure, list[Any]]:
 
 
 def _plain_log_ticks(axis: Any, spelling: str) -> None:
-    axis.set_major_formatter(
-        FuncFormatter(lambda value, _: spelling.format(value).replace("e-0", "e-"))
-    )
+    axis.set_major_formatter(FuncFormatter(lambda value, _: spelling.format(value).replace("e-0", "e-")))
     axis.set_minor_formatter(NullFormatter())
