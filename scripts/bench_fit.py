@@ -30,7 +30,7 @@ from manyheads.data.mnist import mnist
 from manyheads.report.style import BLUE, MUTED, ORANGE, styled
 
 GOAL = 1e-4
-TOLERANCES = (1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 5e-7, 2e-7, 1e-7, 3e-8, 1e-8)
+TOLERANCES = (1e-3, 3e-4, 1e-4, 5e-5, 3e-5, 2e-5, 1e-5, 5e-6, 3e-6, 2e-6, 1e-6, 5e-7, 2e-7, 1e-7, 3e-8, 1e-8)
 
 
 class Problem(NamedTuple):
@@ -42,13 +42,13 @@ class Problem(NamedTuple):
 
 PROBLEMS = {
     "mnist-softmax": Problem("mnist", "softmax", 1, {"newton-cg": 3e-5}),
-    "mnist-ovr": Problem("mnist", "ovr", 1, {"newton-cg": 1e-5, "newton-cholesky": 3e-4}),
+    "mnist-ovr": Problem("mnist", "ovr", 1, {"newton-cholesky": 3e-4, "newton-cg": 1e-5}),
     "mnist-ovo": Problem("mnist", "ovo", 1, {"newton-cg": 3e-5}),
-    "banking77-softmax": Problem("banking77", "softmax", 100, {"newton-cg": 3e-5, "lbfgs": 1e-5}),
+    "banking77-softmax": Problem("banking77", "softmax", 100, {"newton-cg": 3e-5, "lbfgs": 5e-6}),
     "banking77-ovr": Problem("banking77", "ovr", 100, {"lbfgs": 1e-6, "newton-cg": 3e-6}),
-    "banking77-ovo": Problem("banking77", "ovo", 100, {"lbfgs": 1e-5, "newton-cg": 1e-5}),
+    "banking77-ovo": Problem("banking77", "ovo", 100, {"lbfgs": 5e-6, "newton-cg": 1e-5}),
     "goemotions": Problem("goemotions", "multilabel", 10, {"lbfgs": 1e-5, "newton-cg": 1e-4}),
-    "tfidf-softmax": Problem("tfidf", "softmax", 10, {"newton-cg": 1e-4, "lbfgs": 1e-5}),
+    "tfidf-softmax": Problem("tfidf", "softmax", 10, {"newton-cg": 1e-3, "lbfgs": 1e-5}),
     "tfidf-ovr": Problem("tfidf", "ovr", 10, {"liblinear": 1e-3, "newton-cg": 1e-5, "lbfgs": 3e-6}),
 }
 
@@ -125,7 +125,7 @@ def race(name):
     features, target = load(problem.data)
     l2 = 1 / (problem.c * len(target))
     objective = functools.partial(value, problem.method, features, target, l2)
-    tight = mh.fit(new_head(problem.method, features, target), features.astype(float), target, l2=l2, tol=1e-9)
+    tight = mh.fit(new_head(problem.method, features, target), features.astype(float), target, l2=l2, tol=1e-8)
     optimum = objective(tight.weight, tight.bias)
     runs = sorted((in_fresh_process(cold_fit, problem) for _ in range(3)), key=lambda run: run[0].seconds)
     cost, weight, bias, iterations, passes, trace = runs[1]

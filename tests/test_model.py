@@ -34,6 +34,8 @@ def test_a_table_model_reads_frames_in_any_order_and_arrays_in_its_own():
     expected = model.predict_proba(frame)
     near(model.predict_proba(frame.iloc[:, ::-1].rename(columns=str.upper).astype("string")), expected, 1e-6)
     near(model.predict_proba(frame[model.inputs.names].to_numpy()), expected, 1e-6)
+    near(model.predict_proba(frame.set_index("sown")), expected, 1e-6)
+    near(model.predict_proba(frame.iloc[3]), expected[3:4], 1e-6)
     assert model.predict_proba(frame[:0]).shape == (0, 3)
     with pytest.raises(mh.InputError, match="no column 'seeds', 'soil'"):
         model.predict(frame.drop(columns=["seeds", "soil"]))
@@ -124,3 +126,11 @@ def test_the_library_loads_no_framework():
     assert not {"lightning", "torchmetrics", "hydra", "pandas", "sklearn"} & set(
         shell(sys.executable, "-c", code).split()
     )
+
+
+def test_your_own_backbone_gets_its_rows_in_their_shape():
+    backbone = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 4), torch.nn.Flatten(), torch.nn.Dropout())
+    model, images = mh.Model(mh.SoftmaxHead(2, 2), "ab", backbone=backbone), torch.randn(5, 3, 4, 4)
+    probs = model.predict_proba(images.double().numpy())
+    assert backbone.training
+    near(probs, model.eval()(images).softmax(-1), 1e-6)

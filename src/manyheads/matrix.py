@@ -1,7 +1,7 @@
 """Rows of features wherever they live: a tensor, an array, a memory map or a sparse matrix."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ def as_tensor(values: Any, what: str) -> Tensor:
         return csr(starts, columns, entries, sparse.shape[1])
     try:
         array = np.asarray(values)
-        if not array.dtype.isnative or min(array.strides, default=0) < 0:
+        if not array.dtype.isnative or any(step < 0 or step % max(1, array.itemsize) for step in array.strides):
             array = np.ascontiguousarray(array, dtype=array.dtype.newbyteorder("="))
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # read-only arrays are only read
             return torch.from_numpy(array)
@@ -39,6 +39,12 @@ def as_tensor(values: Any, what: str) -> Tensor:
 
 def csr(starts: Tensor, columns: Tensor, values: Tensor, width: int) -> Tensor:
     return torch.sparse_csr_tensor(starts, columns, values, (len(starts) - 1, width), check_invariants=False)
+
+
+def as_csr(features: Tensor) -> Tensor:
+    if features.ndim != 2:
+        raise InputError(f"sparse features have shape {tuple(features.shape)}; give them as rows by columns.")
+    return features.to_sparse_csr()
 
 
 def is_sparse(tensor: Tensor) -> bool:
@@ -70,6 +76,7 @@ class Matrix:
 
     table: Tensor
     chosen: Tensor | None = None
+    row_shape: tuple[int, ...] | None = None  # for a backbone whose rows are not flat
 
     @classmethod
     def of(cls, features: Any) -> "Matrix":
@@ -81,7 +88,7 @@ class Matrix:
             raise InputError(
                 f"features have shape {tuple(table.shape)} and type {table.dtype}; give real numbers, rows by columns."
             )
-        return cls(table.to_sparse_csr() if is_sparse(table) else table.flatten(0, -2))
+        return cls(as_csr(table) if is_sparse(table) else table.flatten(0, -2))
 
     def __len__(self) -> int:
         return self.table.shape[0] if self.chosen is None else len(self.chosen)
@@ -101,7 +108,7 @@ class Matrix:
 
     def subset(self, rows: Tensor) -> "Matrix":
         rows = rows.cpu()
-        return Matrix(self.table, rows if self.chosen is None else self.chosen[rows])
+        return replace(self, chosen=rows if self.chosen is None else self.chosen[rows])
 
     def take(self, rows: Rows = slice(None)) -> Tensor:
         if self.chosen is not None:

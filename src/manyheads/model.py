@@ -70,7 +70,14 @@ class Model(nn.Module):
         """What the head reads for these encoded rows. A message counts rows from `first_row`."""
         block = features.take(rows).to(self.head.weight.device)
         check_finite(block, slice(first_row + rows.start, None))
-        return self.backbone.eval()(block) if self.backbone else block
+        if self.backbone is None:
+            return block
+        block = block.to(self.head.weight.dtype) if block.is_floating_point() else block
+        block = block.unflatten(1, features.row_shape) if features.row_shape and not features.sparse else block
+        was_training = self.backbone.training
+        embedded = self.backbone.eval()(block)
+        self.backbone.train(was_training)
+        return embedded
 
     @property
     def block_rows(self) -> int:

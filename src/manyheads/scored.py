@@ -25,6 +25,13 @@ class ScoredBlock(NamedTuple):
     scores: Tensor
     truth: Tensor  # class indices (n,), class probabilities (n, K), or labels (n, K) that are negative if unknown
     weight: Tensor
+    pos_weight: Tensor | None = None  # of each label
+
+    def total(self, log_losses: Tensor) -> Tensor:
+        """Their sum in float64, weighted as the fit was."""
+        if self.pos_weight is not None:
+            log_losses = log_losses * (1 + (self.pos_weight - 1) * self.truth.clamp(min=0))
+        return log_losses.sum(-1).double() @ self.weight.double()
 
 
 Scored = Iterable[ScoredBlock]  # and it can be gone through more than once
@@ -59,7 +66,9 @@ class ScoredRows:
                 check_finite(features, rows)
                 with torch.no_grad():
                     scores = widened(scorer(features))
-                yield ScoredBlock(rows, scores, self._task.truth(rows), self._task.weight[rows])
+                yield ScoredBlock(
+                    rows, scores, self._task.truth(rows), self._task.weight[rows], self._task.label_weight
+                )
 
 
 def labelled_rows(head: Head, features: Any, target: Any, **options: Unpack[LossOptions]) -> tuple[Matrix, Task]:

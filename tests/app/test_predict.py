@@ -9,7 +9,9 @@ import torch
 from helpers import ROOT, near, plants, refusal, run, shell, train
 
 import manyheads as mh
+from manyheads.data.files.table_files import Spelling, read_batches
 from manyheads.data.tables import grid
+from manyheads.data.tables.encoding import TableInputs
 
 
 @pytest.fixture(autouse=True)
@@ -92,6 +94,26 @@ def test_a_failure_leaves_the_input_and_an_older_output_alone(monkeypatch):
         "older",
         before,
     )
+
+
+@pytest.mark.parametrize(
+    ("row", "rows"), [("<0.1,<0.1,,", 6), (".,#N/A,,", 6), ("tall,many,clay,", 6), ("cm,pieces,,", 5)]
+)
+@pytest.mark.filterwarnings("ignore::manyheads.DataWarning")
+def test_only_units_are_taken_for_units(row, rows):
+    header, *lines = plants(5).drop(columns="kind").to_csv(index=False).splitlines()
+    Path("in.csv").write_text("\n".join([header, row, *lines]))
+    assert len(predict("table", "in.csv")) == rows
+
+
+@pytest.mark.parametrize("content", ["m\n2.272\n8.100", 'm\n"2,272"\n"8,100"', "m;z\n2.272;1\n8.100;1"])
+@pytest.mark.parametrize("scale", [1, 1000])
+def test_the_training_rows_settle_an_open_decimal_mark(content, scale):
+    pd.DataFrame({"m": np.linspace(1, 9, 40) * scale, "y": ["low"] * 20 + ["high"] * 20}).to_csv("t.csv", index=False)
+    table, _ = TableInputs.learn(next(read_batches(Path("t.csv"), [], Spelling())), ["m"], picked=False)
+    Path("in.csv").write_text(content)
+    features = table.encode(next(read_batches(Path("in.csv"), ["m"], Spelling()))).take()
+    near(features[:, 0] * table.columns[0].scale + table.columns[0].mean, [2.272 * scale, 8.1 * scale], 1e-3)
 
 
 def test_predict_does_not_import_lightning():

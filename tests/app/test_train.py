@@ -210,6 +210,8 @@ def test_a_class_of_one_row_and_names_that_hydra_would_refuse():
         ("fit=sgd resume=true", "to resume from"),
         ("l2=1e-9 fit.max_iterations=1", "did not converge"),
         ("fit=sgd fit.optimizer._target_=torch.optim.SGD fit.optimizer.lr=1e30 l2=1 trainer.max_epochs=2", "diverged"),
+        ("data.path=a.csv", "need data=file"),
+        ("data=a.csv", "data=file data.path=FILE"),
         ("softmax", "key=value"),
     ],
 )

@@ -231,3 +231,57 @@ def test_other_files_share_the_training_files_classes():
     FRAME.assign(kind=1).to_csv("test.csv", index=False)
     with pytest.raises(mh.InputError, match="Make them agree"):
         read(FRAME, test_path="test.csv")
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.xlsx"])
+def test_another_columns_commas_do_not_turn_points_into_thousands(name):
+    frame = pd.DataFrame(
+        {"kind": list("abab"), "mass": [1.734, 2.125, 3.001, 1.144], "sizes": ["1,2", "2,5", "1,2", "3,4"]}
+    )
+    (frame.to_csv if name == "t.csv" else frame.to_excel)(name, index=False)
+    assert read(None, name)[1].inputs.columns[0].mean == pytest.approx(2.001)
+
+
+@pytest.mark.parametrize(
+    ("cells", "mean"),
+    [
+        (["(24.5)", "₹4.5", "-$10"], -10),
+        (["TRUE", "false", "1", "True"], 0.75),
+        (["12%", "14 %"], 0.13),
+        (["06:00", "6:00 pm", "12:00:00"], 0.5),
+        (["1970-01", "1970-03"], 29.5),
+        (["12/31/69", "1/2/70", "12/31/68", "1/1/71"], -0.25),
+    ],
+)
+def test_other_spellings_of_a_quantity(cells, mean):
+    assert read(pd.DataFrame({"kind": "a", "x": cells}))[1].inputs.columns[0].mean == pytest.approx(mean)
+
+
+def test_an_index_with_repeats_is_no_feature():
+    assert read(pd.concat([FRAME, FRAME[:40]]).to_csv())[1].columns["column 1"] == "left out: an identifier"
+
+
+def test_tags_are_split_as_in_the_training_file():
+    pd.DataFrame({"kind": ["Food, drink"], "x": [1]}).to_csv("test.csv", index=False)
+    dataset, _ = read(
+        pd.DataFrame({"kind": ["Food, drink|b", "b"], "x": [1, 2]}), multilabel=True, test_path="test.csv"
+    )
+    assert (dataset.classes, dataset.test.target.tolist()) == (["b", "Food, drink"], [[False, True]])
+
+
+def test_numpy_arrays_of_tags_lists_of_0_and_1_and_a_single_label():
+    frame = pd.DataFrame({"x": [1, 5]})
+    assert read(frame.assign(kind=[np.array(["p", "q r"]), np.array(["p"])]), multilabel=True)[0].classes == [
+        "p",
+        "q r",
+    ]
+    assert read(frame.assign(kind=[0, 1]), multilabel=True)[0].train.target.tolist() == [[False], [True]]
+    frame.assign(kind=[[0, 1, 1], [1, 0, 0]]).to_parquet("t.parquet")
+    assert read(None, "t.parquet", multilabel=True)[0].train.target.int().tolist() == [[0, 1, 1], [1, 0, 0]]
+
+
+def test_a_test_set_that_cannot_be_had_is_not_passed_over_in_silence():
+    with pytest.warns(mh.DataWarning, match="too few groups"):
+        read(FRAME.assign(site=np.arange(90) // 45), group="site", test_fraction=0.2)
+    with pytest.raises(mh.InputError, match="is the training file"):
+        read(FRAME, test_path="./t.csv")

@@ -65,3 +65,13 @@ def test_a_changed_head_gives_no_stale_sets(change):
     change(head, *rows)
     with pytest.raises(mh.InputError, match=r"call mh\.conformalize"):
         head.predict_set(rows[0])
+
+
+@pytest.mark.parametrize("part", ["weight", "bias"])
+def test_a_change_to_one_class_in_a_thousand_is_seen(part):
+    head, (features, target) = mh.SoftmaxHead(5, 1000), blobs()
+    head.bias.data[999] = -8192  # as if it were pinned
+    mh.conformalize(head, features, target)
+    getattr(head, part).data[1] += 0.3
+    with pytest.raises(mh.InputError, match="has changed"):
+        head.predict_set(features)

@@ -54,3 +54,21 @@ def test_a_head_trained_elsewhere_must_be_told_its_priors():
         mh.set_priors(head, [-1, 1, 1], trained_on=OLD)
     mh.set_priors(head, NEW, trained_on=OLD)
     near(head.predict_proba(features), (head(features) + (NEW / OLD).log()).softmax(-1), 1e-6)
+
+
+@pytest.mark.parametrize("pos_weight", [None, [6.0]])
+def test_unknown_labels_and_pos_weight_do_not_bend_the_recorded_priors(pos_weight):
+    target = (torch.rand(40_000, 1) < 0.15).long()
+    features, head = 2.0 * target + torch.randn(40_000, 1), mh.MultiLabelHead(1, 1, memory_budget=2**17)
+    mh.fit(head, features, target.masked_fill(torch.rand(40_000, 1) < 0.75, -100), l2=1e-7, pos_weight=pos_weight)
+    near(mh.estimate_priors(head, features), [0.15], 0.015)
+    mh.set_priors(head, [0.15])
+    near(head.predict_proba(features).mean(), 0.15, 0.01)
+
+
+def test_calibrating_again_starts_from_the_training_priors():
+    head, held_out = mh.SoftmaxHead(2, 3), draw(OLD, 500)
+    mh.fit(head, *draw(OLD, 500))
+    first = mh.calibrate(head, *held_out)
+    mh.set_priors(head, NEW)
+    assert mh.calibrate(head, *held_out) == pytest.approx(first, rel=1e-4)

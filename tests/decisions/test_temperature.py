@@ -65,8 +65,9 @@ def test_a_few_rows_all_right_or_all_wrong_bring_no_certainty(method, right):
 
 
 @pytest.mark.filterwarnings("ignore::manyheads.DataWarning")
-def test_a_row_of_an_unseen_class_does_not_steer_it():
-    head = mh.SoftmaxHead(5, 5)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_row_of_an_unseen_class_does_not_steer_it(dtype):
+    head = mh.SoftmaxHead(5, 5, dtype=dtype)
     mh.fit(head, *blobs(), l2=0.01)
     features, target = blobs(seed=1)
     without = mh.calibrate(head, features[1:], target[1:])

@@ -40,3 +40,13 @@ def test_thresholds_can_be_set_and_never_go_stale():
         near(head.state_dict()["thresholds"], [0.5] * 4, 0)
     with pytest.raises(mh.InputError, match="no thresholds"):
         mh.tune_thresholds(mh.SoftmaxHead(5, 4), *blobs())
+
+
+@pytest.mark.parametrize("given", [torch.tensor(0.25), torch.full((4,), 0.25, dtype=torch.float16), [0.25] * 4])
+def test_assigned_thresholds_are_copied_and_saved(given, tmp_path):
+    head = mh.MultiLabelHead(5, 4)
+    head.thresholds = given
+    mh.Model(head, "abcd").save(tmp_path / "model")
+    head.forget_fitted()
+    near(mh.load(tmp_path / "model").head.thresholds, [0.25] * 4, 0)
+    assert (torch.as_tensor(given) == 0.25).all()

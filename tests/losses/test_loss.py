@@ -239,3 +239,34 @@ def test_one_vs_one_computes_only_a_rows_own_pairs():
 def test_what_has_no_meaning_is_refused(method, target, options, words):
     with pytest.raises(mh.InputError, match=words):
         mh.METHODS[method](4, 3, memory_budget=8).loss(torch.randn(2, 4), target, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_sparse_features(dtype, budget):
+    head, features, target = (
+        mh.SoftmaxHead(6, 4, dtype=dtype, memory_budget=budget),
+        torch.randn(40, 6).relu(),
+        torch.arange(40) % 4,
+    )
+    dense, sparse = (
+        torch.autograd.grad(head.loss(form, target), head.weight)[0] for form in (features, features.to_sparse_csr())
+    )
+    near(sparse, dense, 1e-6 if dtype == torch.float32 else 0.01)
+
+
+@pytest.mark.parametrize("budget", [None, 8])
+def test_label_indices_under_the_compiler(budget):
+    head, features, indices = (
+        mh.MultiLabelHead(3, 5, memory_budget=budget),
+        torch.randn(2, 3),
+        torch.tensor([[4, -100], [0, 0]]),
+    )
+
+    def loss(features, indices):
+        return head.loss(features, mh.LabelIndices(indices))
+
+    near(
+        torch.compile(loss, fullgraph=budget is None, backend="aot_eager")(features, indices),
+        loss(features, indices),
+        1e-6,
+    )

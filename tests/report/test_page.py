@@ -41,7 +41,8 @@ def test_names_show_as_typed_in_a_page_that_needs_no_network(method, capsys):
 def test_the_page_stays_small(classes):
     features, target = blobs(4 * classes, 8, classes, distance=2)
     np.savez("a.npz", features=features, target=target)
-    metrics = train("data=file", "data.path=a.npz", "data.val_path=a.npz", "l2=0.001")
+    np.savez("v.npz", features=features[:500], target=target[:500])
+    metrics = train("data=file", "data.path=a.npz", "data.val_path=v.npz", "l2=0.001")
     assert Path("run/report.html").stat().st_size < 3e6
     assert "Most confused pairs" in Page("run/report.html").texts
     assert ("confusion_matrix" in metrics["test"]) == (classes <= 1000)

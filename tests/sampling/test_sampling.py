@@ -133,3 +133,10 @@ def test_half_precision_invents_and_loses_nothing():
     assert (mh.sample(one_hot.expand(300, -1)) == 149_999).all()
     tail = torch.tensor([math.log(0.89 * 999 / 0.11)] + [0] * 999, dtype=torch.bfloat16)
     near((mh.sample(tail.expand(40_000, -1)) > 0).float().mean(), 0.11, 0.006)
+
+
+def test_top_p_among_very_many_ties():
+    logits = torch.full((150_000,), -1.1).index_fill(0, torch.tensor(0), 0)
+    assert (
+        mh.token_probs(logits, top_p=0.9).count_nonzero() == mh.token_probs(logits.double(), top_p=0.9).count_nonzero()
+    )

@@ -171,7 +171,17 @@ def test_stopping_short_is_loud():
 
 
 @pytest.mark.parametrize(
-    "options", [{"l2": -1}, {"l2": "big"}, {"l2": []}, {"tol": 0}, {"memory_budget": 0}, {"sample_weight": [0] * 200}]
+    "options",
+    [
+        {"l2": -1},
+        {"l2": "big"},
+        {"l2": []},
+        {"tol": 0},
+        {"groups": ["a"]},
+        {"validation": (torch.zeros(2, 3), [0, 1])},
+        {"memory_budget": 0},
+        {"sample_weight": [0] * 200},
+    ],
 )
 def test_bad_settings_leave_the_head_as_it_was(options):
     head = mh.SoftmaxHead(5, 4)

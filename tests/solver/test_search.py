@@ -44,7 +44,7 @@ def test_given_validation_rows_choose_but_are_never_fitted():
 
 
 def test_many_rows_hold_out_one_part():
-    search = mh.fit(mh.OneVsRestHead(5, 4), *blobs(6000)).search
+    search = mh.fit(mh.OneVsRestHead(400, 4), *blobs(6000, 400)).search
     assert (search.folds, sum(len(block.rows) for block in search.held_out)) == (1, 1200)
 
 
@@ -60,7 +60,8 @@ def test_the_search_follows_the_scale_of_the_features(scales):
 def test_one_row_of_each_class_is_still_fitted():
     features, target = blobs(4, distance=5)
     head = mh.SoftmaxHead(5, 4)
-    assert mh.fit(head, features, target).search is None
+    with pytest.warns(mh.DataWarning, match="nothing was held out"):
+        assert mh.fit(head, features, target).search is None
     assert (head.predict(features) == target).all()
 
 
@@ -82,3 +83,9 @@ def test_held_out_rows_keep_groups_whole_and_every_class_in_training(seed):
     held = hold_out(strata, 0.2, seed, groups)
     assert 0.08 < held.float().mean() < 0.32
     assert not set(groups[held].tolist()) & set(groups[~held].tolist())
+
+
+def test_the_held_out_loss_is_weighted_as_the_fit_is():
+    head, rows, validation = mh.MultiLabelHead(5, 4), blobs(multilabel=True), blobs(multilabel=True, seed=1)
+    search = mh.fit(head, *rows, l2=[0.01], validation=validation, pos_weight=[1, 9, 3, 1]).search
+    near(search.log_losses[0], head.loss(*validation, pos_weight=[1, 9, 3, 1]), 2e-3)

@@ -50,3 +50,14 @@ def test_any_backbone_ordinary_loaders_sequences_and_checkpoints(tmp_path):
         module(tokens),
         0,
     )
+
+
+def test_weights_and_soft_targets_in_several_loaders():
+    head, (features, target), weight = mh.SoftmaxHead(5, 4), blobs(), torch.rand(200) * (torch.arange(200) < 150)
+    soft = torch.randn(200, 4).softmax(-1)
+    loaders = [DataLoader(TensorDataset(*parts), 64) for parts in ((features, target, weight), (features, soft))]
+    module = ClassifierModule(head)
+    logged = trainer().test(module, loaders, verbose=False)[0]
+    near(logged["test_loss"], head.loss(features, target, sample_weight=weight), 1e-5)
+    near(logged["test1_log_loss"], head.loss(features, soft), 1e-5)
+    assert module.evaluations["test"].figures["rows"] == 150

@@ -67,12 +67,15 @@ def plain_errors(command: str) -> Iterator[None]:
         yield
     except MissingConfigException as error:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
-        extra = " The joblib and submitit launchers come with the [joblib] and [slurm] extras." * ("launcher" in group)
+        extra = " For a file, write data=file data.path=FILE." * group.startswith("data")
+        extra += " The joblib and submitit launchers come with the [joblib] and [slurm] extras." * ("launcher" in group)
         raise InputError(
             f"there is no {group} {name!r}; choose one of {', '.join(error.options or [])}.{extra}"
         ) from error
     except (HydraException, OmegaConfBaseException) as error:
         cause = str(error).splitlines()[0].rstrip(".")
+        if cause.startswith("Could not override 'data."):
+            cause += ": the keys of a file, such as data.path, need data=file"
         cause += f" in {override}" if (override := getattr(error, "override", None)) else ""
         raise InputError(f"{cause}. `manyheads {command or 'COMMAND'} --help` lists the keys.") from error
 

@@ -1,5 +1,6 @@
 """`fit=exact`. Under torchrun, each process fits on its share of the rows."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from manyheads.solver.fit import fit
 
 def fit_exact(model: Model, splits: Splits, options: LossOptions, config: Config, say: Say) -> Fitted:
     ranks = Ranks.current()
+    if config["trainer"]["devices"] != 1:
+        warnings.warn("trainer.devices is for fit=sgd. To share an exact fit, start it with torchrun.", stacklevel=1)
     train, val = _share(splits.train, ranks), splits.val and _share(splits.val, ranks)
     budget = setting(config, "fit.memory_mb", int | float | None, "a positive number", lambda size: size > 0)
     settings: Any = options | {
@@ -61,5 +64,9 @@ def _gathered(own: Scored, ranks: Ranks, device: torch.device) -> Scored:
     if ranks.count == 1:
         return own
     parts: Any = [None] * ranks.count if ranks.index == 0 else None
-    distributed.gather_object([[tensor.cpu() for tensor in block] for block in own], parts)
-    return [ScoredBlock(*(tensor.to(device) for tensor in block)) for part in parts or [] for block in part]
+    distributed.gather_object([_moved(block, torch.device("cpu")) for block in own], parts)
+    return [_moved(block, device) for part in parts or [] for block in part]
+
+
+def _moved(block: ScoredBlock, device: torch.device) -> ScoredBlock:
+    return ScoredBlock._make(None if tensor is None else tensor.to(device) for tensor in block)

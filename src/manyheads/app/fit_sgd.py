@@ -58,11 +58,12 @@ def fit_sgd(model: Model, splits: Splits, options: LossOptions, config: Config, 
         kept = _restore(module, best)
     if not all(parameter.isfinite().all() for parameter in model.parameters()):
         raise InputError(f"training diverged with fit.optimizer.lr={rate}. Lower it, or scale the features.")
-    class_weight = options.get("class_weight")
-    task = head.task(train.target, (len(train),), sample_weight=train.weight, class_weight=class_weight)
-    head.priors.copy_(task.class_totals() / task.weight.sum())
+    task = head.task(train.target, (len(train),), **options | {"sample_weight": train.weight})
+    head.priors.copy_(torch.div(*task.prior_masses()))
     details = {"epochs": len(history), "kept_epoch": len(kept), "validation": "never fitted on", "history": history}
-    return Fitted(l2, details, scored(model, splits.val, splits.val.weight, class_weight) if splits.val else None)
+    return Fitted(
+        l2, details, scored(model, splits.val, **options | {"sample_weight": splits.val.weight}) if splits.val else None
+    )
 
 
 def _trainer(config: Config, epochs: int, device: torch.device, folder: Path, validates: bool, say: Say) -> Trainer:
@@ -79,10 +80,10 @@ def _trainer(config: Config, epochs: int, device: torch.device, folder: Path, va
     ]
     if validates:
         callbacks.append(
-            checkpoint("best", monitor="val_log_loss", every_n_epochs=settings.get("check_val_every_n_epoch", 1))
+            checkpoint("best", monitor="val_loss", every_n_epochs=settings.get("check_val_every_n_epoch", 1))
         )
         if patience := _count(config, "fit.patience"):
-            callbacks.append(EarlyStopping("val_log_loss", patience=patience))
+            callbacks.append(EarlyStopping("val_loss", patience=patience))
     else:
         settings["limit_val_batches"] = 0
     try:
@@ -132,7 +133,7 @@ class _Epochs(Callback):
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, index: int
     ) -> None:
         if index % 20 == 0 and trainer.is_global_zero:
-            loss = trainer.callback_metrics.get("val_log_loss")
+            loss = trainer.callback_metrics.get("val_loss")
             news = (
                 f"epoch {trainer.current_epoch + 1} of {trainer.max_epochs}, {index / trainer.num_training_batches:.0%}"
             )

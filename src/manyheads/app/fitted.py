@@ -1,12 +1,12 @@
 """What either way of fitting hands back."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import torch
-from torch import Tensor
 
 from manyheads.data.dataset import Split
+from manyheads.losses.targets import LossOptions
 from manyheads.model import Model
 from manyheads.scored import Scored, ScoredRows
 
@@ -18,9 +18,7 @@ class Fitted:
     held_out: Scored | None  # validation rows, scored by a fit that did not see them
 
 
-def scored(
-    model: Model, split: Split, sample_weight: Tensor | None = None, class_weight: Tensor | None = None
-) -> Scored:
-    task = model.head.task(split.target, (len(split),), sample_weight=sample_weight, class_weight=class_weight)
+def scored(model: Model, split: Split, **options: Unpack[LossOptions]) -> Scored:
+    task = model.head.task(split.target, (len(split),), **options)
     rows = torch.arange(len(split), device=task.weight.device)
     return ScoredRows(model.head, split.features, task, [(model.eval(), rows)], model.block_rows)

@@ -36,6 +36,8 @@ def run_job(config: DictConfig) -> None:
 
 def check_unused(folder: Path, resume: bool) -> None:
     """Called before Hydra writes anything."""
+    if folder.is_file():
+        raise InputError(f"out is {folder}, which is a file; give a folder.")
     outputs = ["metrics.json", "model", "summary.csv", "[0-9]*/metrics.json"]
     if not (folder / ".hydra").is_dir():  # then they are somebody else's
         outputs += ["report.html", "confusion_matrix.png", "decision_regions.png"]

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib import import_module
 from typing import Any, ClassVar
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from manyheads.errors import InputError
-from manyheads.matrix import Matrix, as_tensor
+from manyheads.matrix import Matrix, as_tensor, is_sparse
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ class Inputs(ABC):
         """Each row flattened, as it was for training."""
         if rows.ndim < 2 or self.width not in (None, math.prod(rows.shape[1:])):
             raise InputError(f"the input has shape {tuple(rows.shape)}; this model reads rows of {self.width} numbers.")
-        return Matrix.of(rows.flatten(1) if rows.ndim > 2 else rows)
+        matrix = Matrix.of(rows.flatten(1) if rows.ndim > 2 and not is_sparse(rows) else rows)
+        return replace(matrix, row_shape=tuple(rows.shape[1:])) if self.width is None else matrix
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """From a loaded data set to encoded splits. Rows are set aside first, so that they steer nothing."""
 
+import warnings
 from dataclasses import dataclass, replace
 
 import torch
 
 from manyheads.data.dataset import Dataset, Split
 from manyheads.data.inputs import ArrayInputs, Inputs
-from manyheads.errors import InputError
+from manyheads.errors import DataWarning, InputError
 from manyheads.folds import hold_out, rarest_labels
 from manyheads.matrix import Matrix
 
@@ -59,6 +60,11 @@ def _set_aside(split: Split, fraction: float, seed: int) -> tuple[Split, Split |
         totals = sum((part.sum(0) for part in strata.split(4096)), torch.zeros(strata.shape[1]))
         strata = torch.cat([rarest_labels(part, totals) for part in strata.split(4096)])
     held = hold_out(strata, fraction, seed, split.groups)
+    if not held.any():
+        units = "rows" if split.groups is None else "groups"
+        warnings.warn(
+            f"there are too few {units} of each class to hold out {fraction:.0%} of them.", DataWarning, stacklevel=2
+        )
     return split.subset(~held), split.subset(held) if held.any() else None
 
 

@@ -1,6 +1,7 @@
 """Move a trained head to other class frequencies by Bayes' rule, and estimate those from unlabelled rows."""
 
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from manyheads.errors import ConvergenceWarning, InputError
 from manyheads.heads import Head
-from manyheads.matrix import as_tensor
+from manyheads.matrix import Matrix, as_tensor
+from manyheads.memory import score_budget, slices
 
 _TINY = 1e-15
 _MOST_ROUNDS = 5_000
@@ -31,17 +33,22 @@ def estimate_priors(head: Head, features: Any, *, trained_on: Any = None) -> Ten
     """The class frequencies (K,) that make these unlabelled rows most likely, by expectation-maximisation (Saerens,
     Latinne and Decaestecker, 2002). The head is not changed. Calibrate it first: the estimate is only as good."""
     old = _training_priors(head, trained_on)
-    log_probs = head.read(features, lambda scores: head.log_probabilities(scores.double()))
-    log_probs = log_probs.reshape(-1, head.num_classes)
-    if not len(log_probs):
+    matrix, device = Matrix.of(features), head.weight.device
+    if not len(matrix):
         raise InputError("features has no rows to estimate priors from.")
-    evidence = log_probs.exp().logit(_TINY) if head.multilabel else log_probs
-    evidence -= head.prior_shift
 
-    priors = old
+    def evidence() -> Iterator[Tensor]:
+        """Log-probabilities, or log-odds, at the training priors."""
+        for run in slices(len(matrix), max(1, head.block_rows // 2)):
+            log_probs = head.read(matrix.take(run), lambda scores: head.log_probabilities(scores.double()))
+            yield (log_probs.exp_().logit_(_TINY) if head.multilabel else log_probs).sub_(head.prior_shift)
+
+    fits = 8 * len(matrix) * head.num_classes <= score_budget(device, head.memory_budget)
+    kept, priors = list(evidence()) if fits else None, old
     for _ in range(_MOST_ROUNDS):
-        moved = evidence + _shift(head, priors, old)
-        before, priors = priors, (moved.sigmoid_() if head.multilabel else moved.softmax(-1)).mean(0)
+        moved = (block + _shift(head, priors, old) for block in kept or evidence())
+        totals = sum((block.sigmoid_() if head.multilabel else block.softmax(-1)).sum(0) for block in moved)
+        before, priors = priors, torch.as_tensor(totals) / len(matrix)
         if (priors - before).abs().max() < 1e-7:
             break
     else:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -19,15 +20,20 @@ def calibrate(head: Head, features: Any, target: Any, *, sample_weight: Any = No
 
 
 def calibrate_scored(head: Head, held_out: Scored) -> float:
+    head.prior_shift.zero_()
     rows = sum(len(block.rows) for block in held_out)
     # Rows that are all right would send the temperature to 0. By Laplace's rule of succession the next one is
     # wrong with chance 1/(n + 2), so that share of each row goes to the answer that came second.
     doubt = 1 / (rows + 2) if all(_all_right(head, block) for block in held_out) else 0.0
 
-    def loss(log_temperature: float, doubt: float = doubt) -> float:
-        return sum(_log_loss(head, block, math.exp(log_temperature), doubt) for block in held_out)
+    # The loss is flat near its minimum, so it gets float64 unless there are so many scores that it would be slow.
+    dtype = torch.float64 if rows * head.num_scores < 2**26 else torch.float32
 
-    candidates = (math.log(head.temperature), _minimise(loss))
+    @cache
+    def loss(log_temperature: float, doubt: float) -> float:
+        return sum(_log_loss(head, block, math.exp(log_temperature), doubt, dtype) for block in held_out)
+
+    candidates = (math.log(head.temperature), _minimise(lambda candidate: loss(candidate, doubt)))
     head.temperature.fill_(math.exp(min(candidates, key=lambda candidate: loss(candidate, 0.0))))
     head.forget_decisions()
     return float(head.temperature)
@@ -42,21 +48,21 @@ def _minimise(loss: Callable[[float], float]) -> float:
     for stride in (1.0, -1.0):
         while _LOG_BOUNDS[0] < here + stride < _LOG_BOUNDS[1] and (onward := loss(here + stride)) < level:
             here, level = here + stride, onward
-    return float(minimize_scalar(loss, bounds=(here - 1, here + 1), method="bounded", options={"xatol": 1e-6}).x)
+    return float(minimize_scalar(loss, bounds=(here - 1, here + 1), method="bounded", options={"xatol": 1e-5}).x)
 
 
-def _log_loss(head: Head, block: ScoredBlock, temperature: float, doubt: float) -> float:
-    scores = block.scores.double()
+def _log_loss(head: Head, block: ScoredBlock, temperature: float, doubt: float, dtype: torch.dtype) -> float:
+    scores = block.scores.to(dtype)
     losses = head.log_losses(scores, block.truth, temperature).masked_fill(_hopeless(head, block), 0)
     if doubt:
         second = head.log_losses(scores, _second_answer(head, block), temperature)
         losses = losses.lerp(second.masked_fill(second * temperature > PINNED_SCORE / 2, 0), doubt)
-    return float(losses.sum(-1) @ block.weight.double())
+    return float(block.total(losses))
 
 
 def _hopeless(head: Head, block: ScoredBlock) -> Tensor:
     """Where the truth is a class that training never saw. Its pinned score says nothing about confidence."""
-    if not (block.scores.abs() == PINNED_SCORE).any():
+    if not (block.scores[:1].abs() == PINNED_SCORE).any():  # a pinned score is the same in every row
         return block.scores.new_zeros((), dtype=torch.bool)
     return head.log_losses(block.scores, block.truth, 1.0) > PINNED_SCORE / 2
 

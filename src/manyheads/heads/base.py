@@ -7,17 +7,17 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, Unpack
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from manyheads.errors import InputError
-from manyheads.losses.bounded import bounded_loss, product_dtype, weighted
+from manyheads.losses.affine import affine
+from manyheads.losses.bounded import bounded_loss, weighted
 from manyheads.losses.targets import LossOptions, TargetReader, can_inspect
 from manyheads.losses.tasks import EVERY, Task
-from manyheads.matrix import as_tensor, check_finite, is_sparse, take_rows
+from manyheads.matrix import as_csr, as_tensor, check_finite, is_sparse, take_rows
 from manyheads.memory import at_least_float32, rows_within, score_budget, slices, widened
 
-# The bias of a score that has no finite best value, such as that of a class with no rows. float16 can hold it.
-PINNED_SCORE = 1e4
+# The bias of a score that has no finite best value, such as that of a class with no rows. It is exact in every type.
+PINNED_SCORE = 8192.0
 
 
 class TopK(NamedTuple):
@@ -127,11 +127,7 @@ class Head(nn.Module, ABC):
 
     def forward(self, features: Tensor) -> Tensor:
         """Raw scores (..., M) for features (..., D)."""
-        features = self._checked(features).to(product_dtype(self.weight))
-        if not is_sparse(features):
-            return functional.linear(features, self.weight, self.bias)
-        scores = torch.sparse.mm(features, self.weight.T)
-        return scores if self.bias is None else scores + self.bias
+        return affine(self._checked(features), self.weight, self.bias)
 
     def task(self, target: Any, shape: tuple[int, ...], **options: Unpack[LossOptions]) -> Task:
         """Check a target for rows of leading shape `shape`, and lay it against the scores."""
@@ -156,15 +152,16 @@ class Head(nn.Module, ABC):
         if denominator is not None and reduction != "mean":
             raise InputError(f"denominator has no meaning with reduction={reduction!r}; use reduction='mean'.")
         features = self._checked(features)
-        task = self.task(target, features.shape[:-1], **options)
         rows = _flat(features)
-        if self._takes_plain_route(len(task)) or rows.is_meta:
+        plain = self._takes_plain_route(rows.shape[0]) or rows.is_meta
+        # A compiler that traced the bounded route would be free to keep all of its blocks.
+        untraced: Any = torch.compiler.disable if torch.compiler.is_compiling() and not plain else lambda step: step
+        task = untraced(self.task)(target, features.shape[:-1], **options)
+        if plain:
             terms = task.rule.terms(widened(task.touched(self(rows))), task.wanted(EVERY))
             losses = weighted(terms.sum(-1), task.weight)
         else:
-            # A compiler that traced the blocks would be free to keep them all.
-            bounded = torch.compiler.disable(bounded_loss) if torch.compiler.is_compiling() else bounded_loss
-            losses = bounded(rows, self.weight, self.bias, task, self._budget, reduction != "none")
+            losses = untraced(bounded_loss)(rows, self.weight, self.bias, task, self._budget, reduction != "none")
         if reduction == "none":
             return losses.reshape(features.shape[:-1])
         if reduction == "sum":
@@ -246,10 +243,15 @@ class Head(nn.Module, ABC):
         return ", ".join(f"{name}={value!r}" for name, value in (shown | self.settings()).items())
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Let `head.thresholds = 0.3` fill the buffer."""
-        if name in self.__dict__.get("_buffers", ()) and not isinstance(value, Tensor):
-            value = torch.empty_like(getattr(self, name)).copy_(as_tensor(value, name))
-        super().__setattr__(name, value)
+        """Let `head.thresholds = 0.3` fill the buffer, which keeps its shape, type and device."""
+        buffer = self.__dict__.get("_buffers", {}).get(name)
+        if buffer is None or buffer.is_meta:
+            super().__setattr__(name, value)
+            return
+        values = as_tensor(value, name).detach()
+        if values.numel() != 1 and values.shape != buffer.shape:
+            raise InputError(f"{name} has shape {tuple(buffer.shape)}; got values of shape {tuple(values.shape)}.")
+        buffer.copy_(values.reshape(()) if values.numel() == 1 else values)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Move and cast as any module does, but keep the fitted buffers in float32 at least."""
@@ -257,7 +259,7 @@ class Head(nn.Module, ABC):
         super()._apply(fn, recurse)
         for name, after in self.named_buffers(recurse=False):
             if after.is_floating_point() and after.itemsize < 4:
-                setattr(self, name, before[name].to(after.device, torch.float32))
+                self._buffers[name] = before[name].to(after.device, torch.float32)
         return self
 
     @property
@@ -285,4 +287,4 @@ class Head(nn.Module, ABC):
 
 
 def _flat(features: Tensor) -> Tensor:
-    return features.to_sparse_csr() if is_sparse(features) else features.reshape(-1, features.shape[-1])
+    return as_csr(features) if is_sparse(features) else features.reshape(-1, features.shape[-1])

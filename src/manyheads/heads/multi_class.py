@@ -10,8 +10,6 @@ from manyheads.errors import InputError
 from manyheads.heads.base import Head
 from manyheads.losses.targets import can_inspect
 
-_WITNESS_WEIGHTS = 256
-
 
 class MultiClassHead(Head):
     """A head whose probabilities sum to 1, and which can give prediction sets."""
@@ -65,19 +63,25 @@ class MultiClassHead(Head):
         self.witness.copy_(self._digest())
 
     def fitted_shapes(self) -> dict[str, tuple[int, ...]]:
-        return super().fitted_shapes() | {"cutoffs": (self.num_classes,), "witness": (4, _WITNESS_WEIGHTS)}
+        digest = 2 * self.num_scores + self.num_classes + 1
+        return super().fitted_shapes() | {"cutoffs": (self.num_classes,), "witness": (digest,)}
 
     def forget_decisions(self) -> None:
         self.cutoffs.fill_(math.nan)
         self.witness.zero_()
 
     def _digest(self) -> Tensor:
-        """Evenly spaced entries of everything that the probabilities depend on."""
-        bias = self.prior_shift if self.bias is None else self.bias
-        parts = [tensor.detach().reshape(-1) for tensor in (self.weight, bias, self.temperature, self.prior_shift)]
-        steps = torch.arange(_WITNESS_WEIGHTS, device=self.weight.device)
-        return torch.stack([part[steps * (len(part) - 1) // steps[-1]].to(self.witness.dtype) for part in parts])
+        """All that the probabilities depend on, with each score's weights summed under a fixed pattern of signs."""
+        weight = self.weight.detach()
+        signs = 1 - 2 * (torch.arange(self.in_features, device=weight.device) ** 2 % 1009 % 2)
+        sums = weight @ signs.to(weight.dtype)
+        bias = torch.zeros_like(sums) if self.bias is None else self.bias.detach()
+        return torch.cat(
+            [part.to(self.witness.dtype) for part in (sums, bias, self.prior_shift, self.temperature[None])]
+        )
 
     def _changed(self) -> bool:
-        """Catch training loops and edits that the head is not told of. A cast to bfloat16 moves it by under 1%."""
-        return bool(((self._digest() - self.witness).norm(dim=1) > 0.01 * self.witness.norm(dim=1)).any())
+        """Catch training loops and edits that the head is not told of, but let a cast to bfloat16 pass."""
+        slack = 0.02 * self.witness.abs() + 1e-6
+        slack[: self.num_scores] += 0.02 * self.weight.detach().norm(dim=1)
+        return bool(((self._digest() - self.witness).abs() > slack).any())

@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from manyheads.errors import InputError
+from manyheads.losses.affine import product_dtype
 from manyheads.losses.tasks import Task, add_rows
-from manyheads.matrix import Rows, take_rows
+from manyheads.matrix import Rows, is_sparse, take_rows
 from manyheads.memory import at_least_float32, rows_within, slices
 
 _CPU_CACHE_BYTES = 2**21
@@ -30,7 +31,8 @@ def bounded_loss(
             "the target or its weights need a gradient, which only the plain loss gives. "
             "Detach them, or raise head.memory_budget until the scores fit."
         )
-    sweep = _Sweep(task, product_dtype(weight), budget)
+    dtype = product_dtype(weight)
+    sweep = _Sweep(task, at_least_float32(dtype) if is_sparse(features) else dtype, budget)
     if not torch.is_grad_enabled():
         losses, _ = sweep.run(features, weight, bias, (False, False, False), task.weight)
         return losses.sum() if summed else losses
@@ -39,14 +41,6 @@ def bounded_loss(
         return _SummedLoss.apply(features, weight, bias, sweep)
     losses = _RowLosses.apply(features, weight, bias, sweep)
     return losses.sum() if summed else losses
-
-
-def product_dtype(weight: Tensor) -> torch.dtype:
-    """The type in which `linear` would multiply by this weight."""
-    device = weight.device.type
-    if device != "meta" and torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
-        return torch.get_autocast_dtype(device)
-    return weight.dtype
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,7 @@ class TargetReader:
     def classes(self, target: Any) -> tuple[Tensor, Tensor]:
         """Class indices (N,) or, from floating-point targets, probabilities (N, K); and each row's weight."""
         target = as_tensor(target, "target").to(self.device)
+        target = target.to_dense()
         class_weight = self._weights("class_weight", (self.num_classes,))
         if target.is_floating_point():
             hint = "A floating-point target holds class probabilities; give class indices as integers."
@@ -115,6 +116,9 @@ class TargetReader:
         self._check_shape(indices, (*self.shape, indices.shape[-1]), "Give one list of label indices for each row.")
         indices = indices.reshape(torch.Size(self.shape).numel(), indices.shape[-1]).long()
         _check(indices, indices < self.num_classes, "target", f"label indices run from 0 to {self.num_classes - 1}")
+        if torch.compiler.is_compiling():  # which happens only where a table of scores fits too
+            table = torch.zeros(len(indices), self.num_classes + 1, dtype=torch.bool, device=self.device)
+            return table.scatter(1, indices.clamp(min=-1) + 1, True)[:, 1:]
         rows, places = (indices >= 0).nonzero(as_tuple=True)
         entries, size = torch.stack([rows, indices[rows, places]]), (len(indices), self.num_classes)
         # Booleans add up to True, so a label that is listed twice counts once.

@@ -70,6 +70,15 @@ class Task:
         parts = (weight[run] @ self.wanted(run).clamp(min=0).double() for run in self._runs())
         return sum(parts, weight.new_zeros(self.num_classes))
 
+    def prior_masses(self) -> Tensor:
+        """(2, K): the weight of each class, and that of which it is a share."""
+        return torch.stack(torch.broadcast_tensors(self.class_totals(), self.weight.double().sum()))
+
+    @property
+    def label_weight(self) -> Tensor | None:
+        """(K,): how much more than an absent label a present one counts."""
+        return None
+
     def strata(self) -> Tensor:
         """(N,): the class by which each row is stratified."""
         return self.target if self.target.ndim == 1 else self.target.argmax(-1)
@@ -101,6 +110,15 @@ class LabelTask(Task):
 
     def truth(self, rows: Rows) -> Tensor:
         return self.wanted(rows)
+
+    def prior_masses(self) -> Tensor:
+        rule, weight = replace(self.rule, smoothing=0), self.weight.double()
+        high, low = sum(torch.stack(rule.masses(self.wanted(run), weight[run], self.width)) for run in self._runs())  # type: ignore[misc]
+        return torch.stack([high, high + low])
+
+    @property
+    def label_weight(self) -> Tensor | None:
+        return getattr(self.rule, "pos_weight", None)
 
     def strata(self) -> Tensor:
         totals = self.class_totals()

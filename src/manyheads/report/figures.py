@@ -114,7 +114,7 @@ def path_figure(penalties: list[float], log_losses: list[float], chosen: float) 
 def learning_figure(history: list[dict[str, float]], kept_epoch: int) -> Figure:
     figure = Figure(figsize=(4.4, 4.4))
     axes = figure.subplots()
-    for key, name, colour in (("train_loss", "Training loss", MUTED), ("val_log_loss", "Validation log loss", BLUE)):
+    for key, name, colour in (("train_loss", "Training loss", MUTED), ("val_loss", "Validation log loss", BLUE)):
         if points := [(epoch["epoch"], epoch[key]) for epoch in history if key in epoch]:
             axes.plot(
                 *zip(*points, strict=True),

@@ -119,8 +119,8 @@ def _keep_top_p(weights: Tensor, logits: Tensor, top_p: Tensor) -> None:
     dropped_bits = max(17, 32 - weights.shape[-1].bit_length())  # 8,000 bins, or fewer than there are tokens
     bins = (weights.float().view(torch.int32) >> dropped_bits).long()
     best_bin = 0x3F800000 >> dropped_bits  # that of a weight of 1
-    mass = weights.new_zeros(len(weights), best_bin + 1).scatter_add_(-1, bins, weights)
-    reached = mass.flip(-1).double().cumsum(-1)
+    mass = top_p.new_zeros(len(weights), best_bin + 1).scatter_add_(-1, bins, weights.double())
+    reached = mass.flip(-1).cumsum(-1)
     goal = reached[:, -1:] * top_p * (1 - _ROUNDING)
     full_bins = torch.searchsorted(reached, goal)
     goal -= reached.gather(-1, (full_bins - 1).clamp(min=0)) * (full_bins > 0)

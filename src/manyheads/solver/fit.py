@@ -7,17 +7,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, Unpack
 
+import numpy as np
 import torch
 
 from manyheads.errors import ConvergenceWarning, DataWarning, InputError, listed
 from manyheads.heads import Head
 from manyheads.losses.targets import LossOptions
 from manyheads.losses.tasks import Task
-from manyheads.matrix import as_tensor
 from manyheads.memory import MIB, checked_budget
 from manyheads.ranks import Ranks
 from manyheads.scored import labelled_rows
-from manyheads.solver.objective import Objective
+from manyheads.solver.objective import Objective, matmul_precision
 from manyheads.solver.path import Path, Solution
 from manyheads.solver.progress import Reporter, occasional_lines
 from manyheads.solver.search import Search, Trials, folded_rows, search_penalty, typical_variance
@@ -76,7 +76,9 @@ def fit(
         if not searches:
             return job.finish([job.path().solve(given[0])])[0]
         trials = job.validated_trials(*validation) if validation else job.folded_trials(groups, seed)
-        if not trials.paths:  # no class has a row to spare
+        if not trials.paths:
+            message = "no class has a row or group to spare, so nothing was held out to choose l2 or to validate on."
+            warnings.warn(message, DataWarning, stacklevel=2)
             unjudged = max(given, default=typical_variance(job.objective) / job.objective.rows)
             return job.finish([job.path().solve(unjudged)])[0]
         search, near = search_penalty(head, job.objective, trials, given)
@@ -134,7 +136,8 @@ class _Job:
 
     def folded_trials(self, groups: Any, seed: int) -> Trials:
         if groups is not None:
-            groups = as_tensor(groups, "groups").cpu().reshape(-1)
+            names = groups.cpu() if isinstance(groups, torch.Tensor) else groups
+            groups = torch.from_numpy(np.unique(np.asarray(names), return_inverse=True)[1].ravel())
             if len(groups) != len(self.task):
                 raise InputError(f"groups has {len(groups)} entries for {len(self.task)} rows; give one for each row.")
         paths = [
@@ -149,9 +152,9 @@ class _Job:
         head.weight.copy_(solutions[-1].weight)
         if head.bias is not None:
             head.bias.copy_(solutions[-1].bias)
-        totals = self.task.class_totals()
-        self.ranks.sum(totals)
-        head.priors.copy_(totals / self.ranks.total(self.task.weight.double().sum(), totals.device))
+        totals, out_of = masses = self.task.prior_masses()
+        self.ranks.sum(masses)
+        head.priors.copy_((totals / out_of).nan_to_num(0))
 
         if len(self.objective.pinned):
             pinned = self.objective.pinned if head.multilabel else (totals == 0).nonzero()[:, 0]
@@ -182,11 +185,16 @@ class _Job:
 
 @contextmanager
 def _fitting(head: Head, features: Any, target: Any, options: FitOptions) -> Iterator[_Job]:
-    """A job that runs clear of the caller's autograd and autocast, and of the head's old calibration."""
-    with torch.no_grad(), torch.autocast(head.weight.device.type, enabled=False):
-        job = _Job(head, features, target, options)
+    """A job that runs clear of the caller's autograd, autocast and TF32 settings, and of the head's old calibration."""
+    with torch.no_grad(), torch.autocast(head.weight.device.type, enabled=False), matmul_precision("ieee"):
+        job, fitted = _Job(head, features, target, options), [buffer.clone() for buffer in head.buffers()]
         head.forget_fitted()
-        yield job
+        try:
+            yield job
+        except (InputError, KeyboardInterrupt):  # the weights are still the old ones
+            for buffer, before in zip(head.buffers(), fitted, strict=True):
+                buffer.copy_(before)
+            raise
 
 
 def _is_list(l2: Any) -> bool:

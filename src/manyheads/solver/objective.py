@@ -5,7 +5,7 @@ form a group: all of a softmax, or each score of a bank by itself.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -105,7 +105,7 @@ class Objective:
         self.passes += 1
         losses = torch.zeros(self.groups, dtype=torch.float64, device=self.device)
         gradient = torch.zeros_like(at)
-        with _tensor_cores() if self.rough else nullcontext():
+        with matmul_precision("tf32" if self.rough else "ieee"):
             for block in self._kept or map(self._load, self._blocks):
                 own = take_rows(at, block.touched)
                 scores = block.features.times(own[:, :-1], own[:, -1].contiguous())
@@ -182,9 +182,10 @@ class Objective:
 
 
 @contextmanager
-def _tensor_cores() -> Iterator[None]:
+def matmul_precision(precision: str) -> Iterator[None]:
+    """Of float32 products on a GPU."""
     before = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    torch.backends.cuda.matmul.fp32_precision = precision
     try:
         yield
     finally:

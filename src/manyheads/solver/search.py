@@ -2,16 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from manyheads.folds import assign_folds
 from manyheads.heads import Head
+from manyheads.losses.affine import affine
 from manyheads.losses.tasks import Task
-from manyheads.matrix import Matrix, is_sparse
+from manyheads.matrix import Matrix
 from manyheads.ranks import Ranks
-from manyheads.scored import LARGEST_LOG_LOSS, Scored, ScoredRows, Scorer
+from manyheads.scored import LARGEST_LOG_LOSS, Scored, ScoredRows
 from manyheads.solver.objective import Objective
 from manyheads.solver.path import Path, Solution
 
@@ -60,7 +62,10 @@ def search_penalty(head: Head, whole: Objective, trials: Trials, given: list[flo
     idle = 0
     for l2 in sorted(set(given), reverse=True) or ladder:
         solutions = [path.solve(l2) for path, _ in trials.paths]
-        parts = [(_scorer(solution), rows) for solution, (_, rows) in zip(solutions, trials.paths, strict=True)]
+        parts = [
+            (partial(affine, weight=one.weight, bias=one.bias.to(one.weight)), rows)
+            for one, (_, rows) in zip(solutions, trials.paths, strict=True)
+        ]
         scored = ScoredRows(head, trials.features, trials.task, parts)
         loss, least = _log_loss(head, scored, whole.ranks), min(losses, default=math.inf)
         if loss < least or not losses:
@@ -91,19 +96,10 @@ def _silences_a_column(solution: Solution, objective: Objective) -> bool:
     return bool(gains.nan_to_num(0, 0).max() > max(0.01 * solution.objective, by_chance))
 
 
-def _scorer(solution: Solution) -> Scorer:
-    def score(features: Tensor) -> Tensor:
-        features = features.to(solution.weight.dtype)
-        product = torch.sparse.mm(features, solution.weight.T) if is_sparse(features) else features @ solution.weight.T
-        return product.add_(solution.bias)
-
-    return score
-
-
 def _log_loss(head: Head, scored: Scored, ranks: Ranks) -> float:
     sums = torch.zeros(2, dtype=torch.float64, device=head.weight.device)
     for block in scored:
-        losses = head.log_losses(block.scores, block.truth).clamp(max=LARGEST_LOG_LOSS).sum(-1)
-        sums += torch.stack([losses.double() @ block.weight.double(), block.weight.double().sum()])
+        losses = head.log_losses(block.scores, block.truth).clamp(max=LARGEST_LOG_LOSS)
+        sums += torch.stack([block.total(losses), block.weight.double().sum()])
     ranks.sum(sums)
     return float(sums[0] / sums[1])

@@ -67,7 +67,10 @@ class _HeadMetrics(Metric):
 
 class ClassMetrics(_HeadMetrics):
     def update(self, head: Head, scores: Tensor, truth: Tensor) -> None:
-        truth = truth.argmax(-1) if truth.is_floating_point() else truth.long()
+        soft = (
+            truth if truth.is_floating_point() else None
+        )  # it has its own log loss; otherwise its likeliest class counts
+        truth = truth.long() if soft is None else soft.argmax(-1)
         if (wrong := (truth < 0) | (truth >= self.num_classes)).any():
             raise InputError(
                 f"target holds {int(truth[wrong][0])}; class indices run from 0 to {self.num_classes - 1}."
@@ -80,7 +83,8 @@ class ClassMetrics(_HeadMetrics):
         if isinstance(head, MultiClassHead) and head.has_sets:
             sets = head.sets(scores)
             covered, size = sets.gather(1, truth[:, None])[:, 0], sets.sum(1)
-        self._record(truth, predicted, confidence, -of_truth.clamp(min=-LARGEST_LOG_LOSS), brier, covered, size)
+        losses = -(of_truth if soft is None else (soft * log_probs).sum(1))
+        self._record(truth, predicted, confidence, losses.clamp(max=LARGEST_LOG_LOSS), brier, covered, size)
         self._bin(confidence, predicted == truth)
 
     def compute(self) -> Evaluation:

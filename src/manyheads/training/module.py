@@ -9,14 +9,13 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DistributedSampler
 
 from manyheads.heads import Head
 from manyheads.losses.targets import LossOptions
-from manyheads.matrix import Matrix
-from manyheads.memory import slices, widened
+from manyheads.memory import widened
 from manyheads.scored import ScoredBlock
-from manyheads.training.metrics import ClassMetrics, Evaluation, LabelMetrics
+from manyheads.training.metrics import Evaluation
+from manyheads.training.tally import Tally
 
 _ADAM = partial(torch.optim.Adam, lr=1e-3)
 
@@ -27,6 +26,7 @@ class ClassifierModule(LightningModule):
     A batch is (features, target) or (features, target, sample_weight). `optimizer` is called with the parameters, and
     `scheduler` with the optimizer and the total number of steps. After validation or test, `evaluations["val"]` or
     `evaluations["test"]` holds all that was measured, and the single numbers are logged as "val_accuracy" and so on.
+    They count each row once; "val_loss" is the log loss under the training weights. A second loader is "val1".
     """
 
     def __init__(
@@ -45,9 +45,7 @@ class ClassifierModule(LightningModule):
         self.evaluations: dict[str, Evaluation] = {}
         self.history: list[dict[str, float]] = []  # the logged numbers of each epoch
         self._losses: list[Tensor] = []
-        # In a dict, so that casting the module leaves their counts alone.
-        self._metrics: dict[str, Any] = {}
-        self._rows_left: int | None = None
+        self._tallies: dict[str, Tally] = {}
 
     def forward(self, features: Any) -> Tensor:
         return self.head(self.embed(features))
@@ -66,9 +64,7 @@ class ClassifierModule(LightningModule):
         self.head.forget_fitted()
 
     def training_step(self, batch: Any, index: int) -> Tensor:
-        features, target, *weight = batch
-        options: Any = self._loss_options | ({"sample_weight": weight[0]} if weight else {})
-        embedded, denominator = self.embed(features), None
+        embedded, target, options, denominator = self.embed(batch[0]), batch[1], self._options(batch), None
         if self.trainer.world_size > 1:
             # DDP averages the ranks' gradients, so each divides by the mean weight of a rank, not by its own.
             own = self.head.task(target, embedded.shape[:-1], **options).weight.sum()
@@ -84,23 +80,17 @@ class ClassifierModule(LightningModule):
         logged = {name: float(value) for name, value in self.trainer.callback_metrics.items()}
         self.history.append(logged | {"epoch": self.current_epoch + 1})
 
-    def on_validation_epoch_start(self) -> None:
-        self._begin("val", self.trainer.val_dataloaders)
+    def validation_step(self, batch: Any, index: int, dataloader_idx: int = 0) -> None:
+        self._measure("val", batch, self.trainer.val_dataloaders, dataloader_idx)
 
-    def validation_step(self, batch: Any, index: int) -> None:
-        self._measure("val", batch)
+    def test_step(self, batch: Any, index: int, dataloader_idx: int = 0) -> None:
+        self._measure("test", batch, self.trainer.test_dataloaders, dataloader_idx)
 
     def on_validation_epoch_end(self) -> None:
-        self._conclude("val")
-
-    def on_test_epoch_start(self) -> None:
-        self._begin("test", self.trainer.test_dataloaders)
-
-    def test_step(self, batch: Any, index: int) -> None:
-        self._measure("test", batch)
+        self._conclude()
 
     def on_test_epoch_end(self) -> None:
-        self._conclude("test")
+        self._conclude()
 
     def predict_step(self, batch: Any, index: int) -> Tensor:
         return self.head.predict(self.embed(batch[0] if isinstance(batch, list | tuple) else batch))
@@ -111,30 +101,23 @@ class ClassifierModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.history = checkpoint["history"]
 
-    def _begin(self, stage: str, loader: Any) -> None:
-        kind = LabelMetrics if self.head.multilabel else ClassMetrics
-        self._metrics[stage] = kind(self.head.num_classes).to(self.device)
-        # A DistributedSampler evens the ranks out by repeating rows at the end. Those must not count twice.
-        sampler, self._rows_left = getattr(loader, "sampler", None), None
-        if isinstance(sampler, DistributedSampler):
-            self._rows_left = len(range(sampler.rank, len(loader.dataset), sampler.num_replicas))
+    def _options(self, batch: Any) -> Any:
+        return self._loss_options | ({"sample_weight": batch[2]} if len(batch) > 2 else {})
 
-    def _measure(self, stage: str, batch: Any) -> None:
-        """A `ScoredBlock` brings scores from fits that did not see its rows."""
-        if isinstance(batch, ScoredBlock):
-            self._metrics[stage].update(self.head, batch.scores, batch.truth)
-            return
-        embedded = self.embed(batch[0])
-        task = self.head.task(batch[1], embedded.shape[:-1], ignore_index=self._loss_options.get("ignore_index", -100))
-        counted = task.weight.view(embedded.shape[:-1]).clone()
-        if self._rows_left is not None:
-            counted[max(0, self._rows_left) :] = 0
-            self._rows_left -= len(counted)
-        features, rows = Matrix.of(embedded), counted.view(-1).nonzero()[:, 0]
-        for run in slices(len(rows), self.head.block_rows) or [slice(0, 0)]:
-            self._metrics[stage].update(self.head, self.head(features.take(rows[run])), task.truth(rows[run]))
+    def _measure(self, stage: str, batch: Any, loaders: Any, loader_index: int) -> None:
+        name = f"{stage}{loader_index or ''}"
+        if name not in self._tallies:
+            self._tallies[name] = Tally(self.head, loaders[loader_index] if isinstance(loaders, list) else loaders)
+        if isinstance(batch, ScoredBlock):  # scores from fits that did not see these rows
+            self._tallies[name].add_scored(batch)
+        else:
+            embedded = self.embed(batch[0])
+            self._tallies[name].add(embedded, self.head.task(batch[1], embedded.shape[:-1], **self._options(batch)))
 
-    def _conclude(self, stage: str) -> None:
-        self.evaluations[stage] = evaluation = self._metrics.pop(stage).compute()
-        numbers = {f"{stage}_{name}": value for name, value in evaluation.figures.items() if isinstance(value, float)}
-        self.log_dict(numbers, sync_dist=self.trainer.world_size > 1)
+    def _conclude(self) -> None:
+        for name, tally in self._tallies.items():
+            self.evaluations[name] = evaluation = tally.metrics.compute()
+            numbers = evaluation.figures | {"loss": tally.weighted_loss()}
+            logged = {f"{name}_{key}": value for key, value in numbers.items() if isinstance(value, float)}
+            self.log_dict(logged, sync_dist=self.trainer.world_size > 1)
+        self._tallies.clear()

@@ -30,6 +30,7 @@ class Roles:
     targets: list[str]
     weight: str | None = None
     group: str | None = None
+    tag_separator: str | None = None
 
     @property
     def columns(self) -> list[str]:
@@ -65,7 +66,7 @@ def labelled_table(path: Path, roles: Roles, spelling: Spelling) -> Labelled:
         raise InputError(f"{path} has no rows with a label in column {roles.targets[0]!r}.")
 
     columns = [table.column(index) for index in targets]
-    labels = tag_labels(columns) if roles.multilabel else class_labels(columns[0])
+    labels = tag_labels(columns, roles.tag_separator) if roles.multilabel else class_labels(columns[0])
     if not roles.multilabel and len(table) >= 100 and len(labels.names) > 0.9 * len(table):
         raise InputError(
             f"{path}: column {columns[0].name!r} has {len(labels.names):,} different values in {len(table):,} rows, "

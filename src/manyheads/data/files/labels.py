@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from manyheads.data.tables.cells import distinct, text_of
-from manyheads.data.tables.features import folded, is_lists
+from manyheads.data.tables.features import folded, is_lists, is_vectors
 from manyheads.data.tables.table import Column
 from manyheads.errors import DataWarning, InputError, listed
 
@@ -30,6 +30,7 @@ class Labels:
     indices: np.ndarray
     rows: np.ndarray | None = None
     ordered: bool = False  # whether the file gave the names an order of its own
+    separator: str | None = None  # between a row's tags
 
     def target(self, count: int, places: np.ndarray, classes: int) -> Tensor:
         """`places` is the index of each name among all classes."""
@@ -48,25 +49,36 @@ class Labels:
 def class_labels(column: Column) -> Labels:
     if is_lists(column):
         raise InputError(f"{column.source.name}: column {column.name!r} holds lists of labels; use method=multilabel.")
-    return Labels(*distinct(text_of(column), _as_typed))
+    labels = Labels(*distinct(text_of(column), _as_typed))
+    if joined := [name for name in labels.names if "|" in name]:
+        message = f"{listed(joined, 3)} are each taken as one class. If | parts several labels, use method=multilabel."
+        column.source.warn_once(column.name, "joined", message)
+    return labels
 
 
-def tag_labels(columns: Sequence[Column]) -> Labels:
-    """From several yes-or-no columns, or from one column of tags."""
-    if len(columns) > 1:
+def tag_labels(columns: Sequence[Column], separator: str | None) -> Labels:
+    """From yes-or-no columns, or from one column of tags. `separator` is the training file's, if it had one."""
+    lists = columns[0].cells
+    if len(columns) > 1 or (not is_lists(columns[0]) and {*distinct(text_of(columns[0]), folded)[0]} <= {*_YES, *_NO}):
         rows, indices = np.stack([_yes_or_no(column) for column in columns], 1).nonzero()
         return Labels([column.name for column in columns], indices, rows, ordered=True)
-    lists = columns[0].cells
+    if is_vectors(columns[0]) and len(widths := pc.list_value_length(lists).unique()) == 1:
+        values = lists.flatten().to_numpy(zero_copy_only=False)
+        if (width := widths[0].as_py() or 0) > 1 and np.isin(values, (0, 1)).all():  # a 0 or 1 for each label
+            rows, indices = values.reshape(-1, width).nonzero()
+            return Labels([str(index) for index in range(width)], indices, rows, ordered=True)
     if not is_lists(columns[0]):
         text = text_of(columns[0])
-        listed_by_python = pc.match_substring_regex(text, r"^\[.*\]$")
-        text = pc.if_else(listed_by_python, pc.replace_substring_regex(text, r"""^\[|\]$|['"]""", ""), text)
-        lists = pc.split_pattern(
-            text, next((mark for mark in "|;" if pc.any(pc.match_substring(text, mark)).as_py()), ",")
-        )
+        # As Python prints a list, or NumPy an array.
+        printed = pc.replace_substring_regex(text, r"""['"]\s+['"]""", ",")
+        printed = pc.replace_substring_regex(printed, r"""^\[|\]$|['"]""", "")
+        text = pc.if_else(pc.match_substring_regex(text, r"(?s)^\[.*\]$"), printed, text)
+        separator = separator or next((mark for mark in "|;," if pc.any(pc.match_substring(text, mark)).as_py()), None)
+        lists = pc.split_pattern(text, separator or "|")
     tags = pc.utf8_trim_whitespace(lists.flatten().cast(pa.string()).fill_null(""))
     named = pc.not_equal(tags, "")
-    return Labels(*distinct(tags.filter(named), _as_typed), pc.list_parent_indices(lists).filter(named).to_numpy())
+    rows = pc.list_parent_indices(lists).filter(named).to_numpy()
+    return Labels(*distinct(tags.filter(named), _as_typed), rows, separator=separator)
 
 
 def number_name(value: float) -> str:

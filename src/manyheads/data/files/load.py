@@ -1,6 +1,7 @@
 """`data=file`: a user's training file, with its validation and test files, as one data set."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,10 @@ def load_file(
         raise InputError("data=file needs data.path=FILE.")
     given = {"train": path, "val": val_path, "test": test_path}
     paths = {split: existing_file(name) for split, name in given.items() if name}
+    if same := [split for split, file in paths.items() if split != "train" and file.samefile(paths["train"])]:
+        raise InputError(
+            f"data.{same[0]}_path is the training file, {path}. Leave it out, and rows are held out for you."
+        )
     family = _family(list(paths.values()))
     if family != "table" and (columns or drop):
         raise InputError(f"data.columns and data.drop are for tables, and {path} is not one.")
@@ -47,7 +52,10 @@ def load_file(
 
     extras: dict[str, Any] = {}
     if family == "table":
-        files = {split: labelled_table(file, roles[split], Spelling(**spelling)) for split, file in paths.items()}
+        files: dict[str, Labelled] = {}
+        for split, table in paths.items():
+            separator = files["train"].labels.separator if files else None
+            files[split] = labelled_table(table, replace(roles[split], tag_separator=separator), Spelling(**spelling))
         names = _feature_names(files["train"], roles["train"], _names(columns), _names(drop))
         extras["learn_inputs"] = partial(TableInputs.learn, names=names, picked=bool(columns))
         extras["origin_name"] = files.get("test", files["train"]).features.source.unit

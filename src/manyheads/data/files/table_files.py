@@ -48,13 +48,12 @@ class Spelling:
 def read_batches(path: Path, wanted: Sequence[str], spelling: Spelling) -> Iterator[Table]:
     """`wanted` are the names of columns that must be there. They show which row is the header."""
     source = Source(str(path), "line", spelling.decimal, spelling.dates)
-    kind, semicolons = format_of(path), False
+    kind, separator = format_of(path), None
     with reading(path, f"a {kind} file", CalamineError, pa.ArrowException):
         if kind == "delimited":
             encoding = spelling.encoding or _encoding(path, source)
             separator = _separator(path, encoding, wanted)
             batches = batches_of(_delimited_rows(path, encoding, separator), source, wanted)
-            semicolons = separator == ";"
         else:
             source.unit = "row"
             batches = (
@@ -63,7 +62,7 @@ def read_batches(path: Path, wanted: Sequence[str], spelling: Spelling) -> Itera
                 else batches_of(_sheet_rows(path, wanted, source), source, wanted)
             )
         first = next(batches)
-        find_decimal_marks(first, unsure=semicolons)
+        find_decimal_marks(first, separator)
         yield first
         yield from batches
 

@@ -13,7 +13,12 @@ from manyheads.errors import InputError
 
 MISSING = ["", "na", "n/a", "nan", "-nan", "null", "none", "<na>", "#n/a", "#na", "?", "-", "--", "."]
 _PADDING = " \t\r\n\0\u00a0\u3000\u200b\ufeff"
-_ORNAMENTS = r"^[$€£¥] ?| ?[$€£¥%]$|^\+"
+_RESPELLINGS = [
+    (r"^\(([^-].*)\)$", r"-\1"),  # an accountant's negative
+    (r"^(-?)\p{Sc} ?| ?[\p{Sc}%]$|^\+", r"\1"),
+    ("(?i)^true$", "1"),
+    ("(?i)^false$", "0"),
+]
 
 
 def _number_pattern(decimal: str, thousands: str) -> str:
@@ -65,11 +70,12 @@ def flags(mask: Any) -> np.ndarray:
     return mask.to_numpy(zero_copy_only=False)
 
 
-def numbers_of(column: Column) -> Parsed:
+def numbers_of(column: Column, mark: str | None = None) -> Parsed:
+    """`mark` overrides the decimal mark that was found for the column."""
     cells = column.cells
     if pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type):
         return _finite(cells.cast(pa.float64(), safe=False), np.zeros(len(cells), dtype=bool))
-    mark = column.source.decimal or column.source.decimal_marks.get(column.name, ".")
+    mark = mark or column.source.decimal or column.source.decimal_marks.get(column.name, ".")
     if mark == "." and is_text(cells):
         try:  # most columns are plain numbers throughout
             return _finite(cells.cast(pa.float64()), np.zeros(len(cells), dtype=bool))
@@ -94,10 +100,10 @@ def numbers_of(column: Column) -> Parsed:
     return _finite(values, ~(point | comma) & flags(pc.not_equal(text, "")))
 
 
-def find_decimal_marks(table: Table, unsure: bool) -> None:
-    """Settle, for the whole file, how each column means a number like 1.234: as its other cells show, or else as
-    the rest of the file does. With no sign either way it is a point, unless the file is `unsure`."""
-    votes, doubtful = {}, set()
+def find_decimal_marks(table: Table, separator: str | None) -> None:
+    """Settle how each column means a number like 1.234: as its other cells show, or else as the rest of the file
+    does, where that can be believed. `separator` is that of a text file. A mark of None leaves it open."""
+    votes, unclear = {}, {}
     for index in range(len(table.names)):
         column = table.column(index)
         if is_text(column.cells):
@@ -105,15 +111,30 @@ def find_decimal_marks(table: Table, unsure: bool) -> None:
             point, comma, either = _readings(bare)
             is_numbers = (point | comma).sum() * 2 > flags(pc.not_equal(bare, "")).sum()
             votes[column.name] = int((point & ~comma).sum() - (comma & ~point).sum()) if is_numbers else 0
-            if is_numbers and (unsure or (either & flags(pc.match_substring(bare, ","))).any()):
-                doubtful.add(column.name)
+            unclear[column.name] = {mark for mark in ".," if (either & flags(pc.match_substring(bare, mark))).any()}
     for name, own in votes.items():
-        vote = own or sum(votes.values())
-        table.source.decimal_marks[name] = "," if vote < 0 else None if vote == 0 and name in doubtful else "."
+        table.source.decimal_marks[name] = _decimal_mark(own, sum(votes.values()), unclear[name], separator)
+        if own == 0 and (separator or "." not in unclear[name]):
+            table.source.guessed_marks.add(name)
+
+
+def _decimal_mark(own: int, others: int, unclear: set[str], separator: str | None) -> str | None:
+    """A vote is the number of cells that need a decimal point, less those that need a decimal comma."""
+    if "." in unclear and separator is None:
+        return "."  # a spreadsheet's number, which we spelled ourselves
+    if own:
+        return "." if own > 0 else ","
+    if others > 0 or (separator == "," and "," not in unclear):
+        return "."
+    if others < 0:
+        return "," if separator == ";" or "." not in unclear else None
+    return None if separator == ";" or "," in unclear else "."
 
 
 def _bare(text: Any) -> Any:
-    return pc.replace_substring_regex(pc.replace_substring_regex(text, _ORNAMENTS, ""), "^-[$€£¥]", "-")
+    for form, plain in _RESPELLINGS:
+        text = pc.replace_substring_regex(text, form, plain)
+    return text
 
 
 def _readings(bare: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

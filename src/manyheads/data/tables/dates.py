@@ -14,6 +14,8 @@ from manyheads.errors import InputError
 _YEAR_FIRST = r"^(\d{4})[-/.年](\d{1,2})[-/.月](\d{1,2})日?"
 _YEAR_LAST = r"^(?P<first>\d{1,2})(?P<mark>[-/]|\. ?)(?P<second>\d{1,2})(?:[-/]|\. ?)(?P<year>\d{4})\b"
 _SHORT_YEAR = r"^(\d{1,2}[-/]\d{1,2}[-/]|\d\d\.\d\d\.)"
+_MONTH_ALONE = r"^((?:19|20)\d\d)[-/](0[1-9]|1[0-2])$"
+_TIME_ALONE = r"(?i)^([01]?\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d+)?)?( ?[ap]m)?$"
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _SPELLED_OUT = rf"(?i)^([a-z]+,? )?(\d{{1,2}}\w*[ .-]+{_MONTH}|{_MONTH}\.? \d{{1,2}}\w*)[ ,.-]+\d{{2,4}}\b"
 _SERIAL, _SERIAL_OF_1970 = r"^[1-7]\d{4}(\.\d+)?$", 25569
@@ -24,10 +26,12 @@ def dates_of(column: Column, usual_order: str | None = None) -> Parsed:
     if pa.types.is_timestamp(column.cells.type) or pa.types.is_date(column.cells.type):
         return Parsed(_days(pd.to_datetime(column.cells.to_pandas(), utc=True)), np.zeros(len(column), dtype=bool))
     text = plain_text_of(column)
-    dated = pc.replace_substring_regex(text, _SHORT_YEAR + r"([0-6]\d)\b", r"\120\2")
-    dated = pc.replace_substring_regex(dated, _SHORT_YEAR + r"([7-9]\d)\b", r"\119\2")
+    dated = pc.replace_substring_regex(text, _SHORT_YEAR + r"([0-3]\d)\b", r"\120\2")
+    dated = pc.replace_substring_regex(dated, _SHORT_YEAR + r"([4-9]\d)\b", r"\119\2")
     day_first = _order(column, dated, usual_order) == "day-first"
     dated = pc.replace_substring_regex(dated, _YEAR_LAST, r"\4-\3-\1" if day_first else r"\4-\1-\3")
+    dated = pc.replace_substring_regex(dated, _MONTH_ALONE, r"\1-\2-01")
+    dated = pc.replace_substring_regex(dated, _TIME_ALONE, r"1970-01-01 \0")
     dated = pc.replace_substring_regex(dated, _YEAR_FIRST, r"\1-\2-\3")
 
     days = np.full(len(column), np.nan)

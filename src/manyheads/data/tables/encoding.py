@@ -62,18 +62,22 @@ class TableInputs(Inputs):
         return Matrix.of(features)
 
     def _table(self, rows: Any) -> Table:
-        """From a DataFrame, a dict of columns, or an array whose columns are in the order of `names`."""
+        """From a DataFrame, a dict of columns, one row, or an array whose columns are in the order of `names`."""
         import pandas as pd
 
+        if isinstance(rows, pd.Series) or (isinstance(rows, dict) and not any(map(np.ndim, rows.values()))):
+            rows = [dict(rows)]
         try:
             frame = rows.to_pandas() if hasattr(rows, "to_pandas") else pd.DataFrame(rows)
         except (ValueError, TypeError) as error:
-            raise InputError(f"this model reads a table with the columns {listed(self.names)} ({error}).") from error
+            raise InputError(f"give a DataFrame with the columns {listed(self.names)}, not {rows!r:.60}.") from error
+        if frame.index.name is not None and frame.index.name not in frame:  # as a Parquet file's named index is
+            frame = frame.reset_index()
         by_position = isinstance(frame.columns, pd.RangeIndex) and frame.shape[1] == len(self.names)
         names = self.names if by_position else [str(name).strip() for name in frame.columns]
         cells = [_arrow(frame.iloc[:, index]) for index in range(frame.shape[1])]
         table = Table(Source("the input", "row"), names, cells, np.arange(len(frame)))
-        find_decimal_marks(table, unsure=False)
+        find_decimal_marks(table, separator=None)
         return table
 
 

@@ -1,5 +1,6 @@
 """What a column can become: a number, a date, categories or a vector. Each knows its statistics from training."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -24,6 +25,7 @@ class Number:
     name: str
     mean: float
     scale: float
+    size: float  # the median of the absolute values that are not 0
     marks_missing: bool
     kind: str = "number"
 
@@ -45,6 +47,15 @@ class Number:
         return np.stack([standard, missing][: self.width], 1)
 
     def _parse(self, column: Column) -> Parsed:
+        """Where a file leaves 1.234 open, the two readings are 1,000 times apart, and the training rows tell."""
+        source = column.source
+        if source.decimal is None and column.name in source.guessed_marks:
+            readings = {mark: numbers_of(column, mark).values for mark in ".,"}
+            if (differ := np.abs(readings["."] - readings[","]) > 0).any():
+                source.guessed_marks.remove(column.name)
+                for mark, values in readings.items():
+                    if self.size / 10 < np.median(np.abs(values[differ])) < self.size * 10:
+                        source.decimal_marks[column.name] = mark
         return numbers_of(column)
 
 
@@ -130,4 +141,4 @@ def categories_of(column: Column) -> tuple[list[str], np.ndarray]:
 
 def folded(value: str) -> str:
     """One spelling for those that differ only as slips of the hand do."""
-    return value.casefold().removesuffix(".0").removesuffix(".")
+    return re.sub(r"^0+(?=\d+$)", "", value.casefold().removesuffix(".0").removesuffix("."))

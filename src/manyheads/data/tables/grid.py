@@ -7,6 +7,7 @@ from itertools import chain, islice
 import numpy as np
 import pyarrow as pa
 
+from manyheads.data.tables.cells import MISSING
 from manyheads.data.tables.table import Source, Table, loosely
 from manyheads.errors import InputError
 
@@ -46,9 +47,12 @@ def batches_of(rows: Iterable[Row], source: Source, wanted: Sequence[str]) -> It
 
 
 def _data_rows(rows: Iterable[Row], source: Source, header: list[str], header_line: int) -> Iterator[Row]:
-    width = len(header)
+    width, gap = len(header), 0
     for line, cells in rows:
-        if len(cells) != width or not cells[0].strip():
+        # In a file of one column, "" is how a missing value is written.
+        if len(cells) != width or (width > 1 and not cells[0].strip()):
+            if len(cells) == width and not _is_filled(cells):
+                gap = gap or line
             if not _is_filled(cells) or (len(cells) < width and cells[0].startswith(("#", "```"))):
                 continue
             if len(cells) < width or _is_filled(cells[width:]):
@@ -58,18 +62,23 @@ def _data_rows(rows: Iterable[Row], source: Source, header: list[str], header_li
                     "every column, and remove any line that is cut short or is not data."
                 )
             cells = cells[:width]
+        if gap:
+            source.warn_once(
+                "", "gap", f"{source.name}, {source.unit} {gap} has only empty cells. Such rows are skipped."
+            )
         if cells != header:  # which files that were pasted together repeat
             yield line, cells
 
 
 def _without_units(rows: list[Row], source: Source) -> list[Row]:
-    """A first row with words above every column of numbers gives their units."""
+    """A first row with words above the columns of numbers, and nothing else, gives their units."""
     if len(rows) < 4:
         return rows
     numeric = [all(_starts_as_number(cells[index]) for _, cells in rows[1:4]) for index in range(len(rows[0][1]))]
-    above = [cell.strip() for cell, is_numeric in zip(rows[0][1], numeric, strict=True) if is_numeric]
-    units = [cell for cell in above if cell.casefold() not in ("", "na", "n/a", "nan", "null", "none", "?", "-")]
-    if len(units) < 2 or any(map(_starts_as_number, above)):
+    first = [cell.strip() for cell in rows[0][1]]
+    units = [cell for cell in first if cell.casefold() not in (*MISSING, "unknown", "missing")]
+    above_words = any(cell in units and not is_numeric for cell, is_numeric in zip(first, numeric, strict=True))
+    if len(units) < 2 or above_words or any(_starts_as_number(cell.lstrip("<>~=")) for cell in units):
         return rows
     source.notes.append(f"Skipped {source.unit} {rows[0][0]}, which gives units.")
     return rows[1:]

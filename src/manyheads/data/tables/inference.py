@@ -31,6 +31,7 @@ def infer_feature(column: Column, picked: bool) -> Verdict:
     if pa.types.is_nested(column.cells.type) or pa.types.is_binary(column.cells.type):
         return None, f"left out: it holds {column.cells.type}"
     numbers = numbers_of(column)
+    column.source.guessed_marks.discard(column.name)  # the training file keeps the reading that it is learnt under
     if _is_mostly_read(numbers):
         if not picked and _is_running_number(column.name, numbers.values):
             return None, "left out: an identifier"
@@ -52,9 +53,10 @@ def _is_mostly_read(parsed: Parsed) -> bool:
 def _is_running_number(name: str, values: np.ndarray) -> bool:
     """A row number would leak the label of a file that is sorted by it."""
     values = values[~np.isnan(values)]
-    if len(values) < 20 or (values != values.round()).any() or len(np.unique(values)) < len(values):
+    different = len(np.unique(values))
+    if different < 20 or (values != values.round()).any():
         return False
-    return bool(_IDENTIFIER_NAME.search(name)) or np.ptp(values) < 2.5 * len(values)
+    return bool(_IDENTIFIER_NAME.search(name)) or (different == len(values) and np.ptp(values) < 2.5 * different)
 
 
 def _scaled(kind: type[Number], column: Column, parsed: Parsed, **settings: str | None) -> Verdict:
@@ -63,9 +65,10 @@ def _scaled(kind: type[Number], column: Column, parsed: Parsed, **settings: str 
     marks_missing = missing >= _FEWEST_MISSING_TO_MARK
     if constant and not marks_missing:
         return None, "left out: constant"
-    size = np.abs(present).max() or 1.0  # so that squares cannot overflow
-    mean, scale = size * (present / size).mean(), 1.0 if constant else size * (present / size).std()
-    feature = kind(column.name, float(mean), float(scale), marks_missing, **settings)  # type: ignore[arg-type]
+    largest = np.abs(present).max() or 1.0  # so that squares cannot overflow
+    mean, scale = largest * (present / largest).mean(), 1.0 if constant else largest * (present / largest).std()
+    size = float(np.median(np.abs(present[present != 0]))) if present.any() else 0.0
+    feature = kind(column.name, float(mean), float(scale), size, marks_missing, **settings)  # type: ignore[arg-type]
     return feature, feature.kind + (f", {missing:,} missing filled with the mean" if missing else "")
 
 
@@ -81,8 +84,9 @@ def _categories(column: Column, picked: bool) -> Verdict:
     if len(counts) < 2:
         return None, "left out: constant" if filled else "left out: empty"
     commonest = sorted(counts, key=lambda value: (-counts[value], value))[:MAX_CATEGORIES]
-    kept = [value for value in commonest if counts[value] >= 2 or len(counts) <= 10]
-    varied = len(counts) > max(10, filled / 2) or sum(counts[value] for value in kept) < 0.8 * len(column)
+    kept = [value for value in commonest if counts[value] >= 2]
+    covered = sum(counts[value] for value in kept) / len(column)
+    varied = len(counts) > 10 and (len(counts) > filled / 2 or covered < 0.8)
     if not kept or (varied and not picked):
         return None, f"left out: an identifier or free text ({len(counts):,} different values)"
     rare = f"; {len(counts) - len(kept):,} rarer ones are left out" if len(kept) < len(counts) else ""

@@ -22,6 +22,7 @@ class Source:
     decimal: str | None = None  # as the user gave it
     dates: str | None = None  # "day-first" or "month-first", as the user gave it
     decimal_marks: dict[str, str | None] = field(default_factory=dict)  # by column, as found
+    guessed_marks: set[str] = field(default_factory=set)  # the columns whose own cells did not show theirs
     date_orders: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     _warned: set[tuple[str, str]] = field(default_factory=set)
@@ -82,6 +83,8 @@ class Table:
         found = [exact.get(name) or [i for i in loose.get(loosely(name), []) if i not in taken] for name in wanted]
         if missing := [name for name, indices in zip(wanted, found, strict=True) if not indices]:
             message = f"{self.source.name} has no column {listed(missing)}. Its columns are {listed(self.names, 30)}."
+            if not remedy and any("," in name for name in missing):
+                remedy = "Write several names in brackets, as [a,b]."
             raise InputError(f"{message} {remedy}".strip())
         for name, indices in zip(wanted, found, strict=True):
             if len(indices) > 1:

@@ -1,0 +1,27 @@
+"""The map from features to scores."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from manyheads.matrix import is_sparse
+from manyheads.memory import widened
+
+
+def affine(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear`, for features of any type, and for sparse ones."""
+    dtype = product_dtype(weight)
+    if not is_sparse(features):
+        return functional.linear(features.to(dtype), weight, bias)
+    weight = widened(weight)  # there are no sparse products in half precision
+    with torch.autocast(weight.device.type, enabled=False):
+        scores = torch.sparse.mm(features.to(weight.dtype), weight.T)
+    return (scores if bias is None else scores + bias).to(dtype)
+
+
+def product_dtype(weight: Tensor) -> torch.dtype:
+    """The type in which `linear` would multiply by this weight."""
+    device = weight.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
+        return torch.get_autocast_dtype(device)
+    return weight.dtype
