@@ -110,9 +110,12 @@ class Matrix:
         rows = rows.cpu()
         return replace(self, chosen=rows if self.chosen is None else self.chosen[rows])
 
-    def take(self, rows: Rows = slice(None)) -> Tensor:
+    def take(self, rows: Rows = slice(None), room: Tensor | None = None) -> Tensor:
+        """`room` receives dense rows that are given by their indices."""
         if self.chosen is not None:
             rows = self.chosen[rows if isinstance(rows, slice) else rows.cpu()]
+        if room is not None and isinstance(rows, Tensor):
+            return torch.index_select(self.table, 0, rows.to(room.device), out=room)
         return take_rows(self.table, rows)
 
 

@@ -155,11 +155,13 @@ class Objective:
         # Blocks are costly to gather or, if sparse, to transpose. Small data is therefore loaded once.
         loaded = len(features) * (score_bytes + feature_bytes * (6 if features.sparse else 1))
         loaded += 8 * self.width * len(self._blocks) * features.sparse
-        self._kept = list(map(self._load, self._blocks)) if loaded <= self.budget // 16 else []
+        self._kept = (
+            [self._load(block, fleeting=False) for block in self._blocks] if loaded <= self.budget // 16 else []
+        )
 
-    def _load(self, block: Block) -> LoadedBlock:
+    def _load(self, block: Block, fleeting: bool = True) -> LoadedBlock:
         weight = None if self._weight is None else take_rows(self._weight, block.rows)
-        return LoadedBlock(*block, self.reader.read(block.rows), self.task.wanted(block.rows), weight)
+        return LoadedBlock(*block, self.reader.read(block.rows, fleeting), self.task.wanted(block.rows), weight)
 
     def _pin_scores(self) -> None:
         """Find the scores that every row pulls one way. They have no finite best bias, and are left out of the fit."""

@@ -85,7 +85,7 @@ class Planner:
     def _block_cost(self, leading: int) -> float:
         objective, draws = self._objective, DRAWS_PER_AXIS * leading
         projection = min(objective.rows, objective.num_scores * draws) * objective.width * leading
-        return projection + objective.num_scores * ((draws + leading) * leading**2 + 5e6)
+        return projection + objective.num_scores * ((draws + leading) * leading**2 + 3e5)
 
     def _block_bytes(self, leading: int) -> int:
         """Old factors, new blocks and new factors, and the drawn entries, in half of the budget."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from manyheads.memory import rows_within, slices
 from manyheads.solver.curvature import Curvature
@@ -129,7 +130,8 @@ def _blocks(objective: Objective, curvature: Curvature, directions: Tensor) -> T
     leading, size = directions.shape[1], directions.itemsize
     blocks = directions.new_zeros(objective.num_scores, leading, leading)
     centres = curvature.centre @ directions
-    counts = torch.bincount(curvature.scores, minlength=objective.num_scores).tolist()
+    sizes = torch.bincount(curvature.scores, minlength=objective.num_scores)
+    counts = sizes.tolist()
     # Scores share most of their rows, so those of many scores are projected together.
     first = 0
     for run in slices(objective.num_scores, rows_within(objective.budget // 8, max(counts) * leading * size)):
@@ -138,12 +140,15 @@ def _blocks(objective: Objective, curvature: Curvature, directions: Tensor) -> T
         rows, places = curvature.rows[entries].unique(return_inverse=True)
         projected = directions.new_empty(len(rows), leading)
         for part in slices(len(rows), rows_within(min(objective.budget // 16, 2**23), objective.width * size)):
-            torch.mm(objective.reader.read(rows[part]).values, directions, out=projected[part])
-        roots = curvature.shares[entries, None].sqrt()
-        parts = zip(places.split(counts[run]), roots.split(counts[run]), centres[run], blocks[run], strict=True)
-        for own_places, own_roots, centre, block in parts:
-            sample = projected.index_select(0, own_places).sub_(centre).mul_(own_roots)
-            torch.mm(sample.T, sample, out=block)
+            torch.mm(objective.reader.read(rows[part], fleeting=True).values, directions, out=projected[part])
+        # Each score's sample is padded, with a share of 0, to the length of the longest.
+        present = torch.arange(max(counts[run]), device=rows.device) < sizes[run, None]
+        places = torch.zeros_like(present, dtype=torch.long).masked_scatter_(present, places)
+        roots = directions.new_zeros(present.shape).masked_scatter_(present, curvature.shares[entries].sqrt())
+        for part in slices(len(places), rows_within(2**21, places.shape[1] * leading * size)):
+            sample = functional.embedding(places[part], projected).sub_(centres[run][part, None])
+            sample *= roots[part, :, None]
+            torch.bmm(sample.mT, sample, out=blocks[run][part])
     objective.ranks.sum(blocks)
     return blocks
 

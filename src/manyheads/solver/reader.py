@@ -92,9 +92,19 @@ class Reader:
     mean: Tensor = field(init=False)
     variance: Tensor = field(init=False)
     shift: Tensor | None = None
+    _room: Tensor = field(default_factory=lambda: torch.empty(0))
 
-    def read(self, rows: Rows) -> FeatureBlock:
-        values = self.features.take(rows).to(self.device).to(self.dtype)  # half precision crosses the bus as it is
+    def read(self, rows: Rows, fleeting: bool = False) -> FeatureBlock:
+        """A `fleeting` block is valid only until the next such one. They share their memory, because on a CPU a
+        gather into fresh pages takes twice as long."""
+        table, room = self.features.table, None
+        if fleeting and isinstance(rows, Tensor) and not self.features.sparse and not table.is_cuda:
+            if len(self._room) < len(rows):
+                self._room = table.new_empty(len(rows) * 9 // 8, self.features.width)
+            room = self._room[: len(rows)]
+        values = (
+            self.features.take(rows, room).to(self.device).to(self.dtype)
+        )  # half precision crosses the bus as it is
         if self.features.sparse:
             return SparseBlock(values)
         return DenseBlock(values if self.shift is None else values - self.shift.to(self.dtype))
