@@ -39,7 +39,7 @@ def assert_solved(problem, features=None, device="cpu", **options):
 
 
 @pytest.mark.filterwarnings("ignore::manyheads.DataWarning")
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", [*range(120), 746])
 def test_converged_is_true_to_its_word(seed, as_if_large, device):
     assert_solved(awkward_problem(seed), device=device)
 

@@ -134,7 +134,8 @@ class Minimiser:
         """Where the penalty is slight beside the curvature of the loss, a few rows can block a direction in which
         much is still to gain. So unless the bound settles it, the estimate must beat the goal by a margin."""
         goal, doubt = self._tol * descent.value, descent.doubt()
-        least = 100 if self._objective.small else 1  # where passes are cheap, stopping early gains nothing
+        # Where passes are cheap, or many have been spent already, a few more are worth the certainty.
+        least = 100 if self._objective.small or self._iteration >= 60 else 1
         if least * (1 + doubt) * descent.promise <= goal:
             return True
         margin = min(max(math.sqrt(doubt) / 3, doubt / 100, least), _LARGEST_MARGIN)

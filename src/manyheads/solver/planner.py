@@ -48,7 +48,7 @@ class Planner:
             draws *= min(
                 allowance / self._block_cost(self._leading), objective.budget / self._block_bytes(self._leading)
             )
-            draws = _EVERY_ROW if draws >= objective.rows else draws
+            draws = _EVERY_ROW if draws >= objective.rows else min(draws, 2 * AMPLE_DRAWS_PER_AXIS * self._leading)
             self.at_full_strength = not objective.task.rule.coupled and draws >= AMPLE_DRAWS_PER_AXIS * self._leading
         return Survey(objective, max(draws, DRAWS_PER_AXIS * max(objective.width, 1024) / objective.num_scores))
 
