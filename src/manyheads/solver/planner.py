@@ -1,6 +1,6 @@
 """Chooses how strong a preconditioner to build, from the problem's shape and the memory budget.
 
-A preconditioner may cost about half as much as the passes that it will serve. Those spans grow, so an easy problem
+A preconditioner may cost a fixed share of the passes that it will serve. Those spans grow, so an easy problem
 never pays for a strong one, and a hard one soon gets it. Costs are counted in multiplications, never in seconds,
 so that a fit can be repeated exactly.
 """

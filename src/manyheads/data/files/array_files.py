@@ -36,10 +36,10 @@ def read_arrays(path: Path, required: list[str]) -> dict[str, Any]:
             return arrays | ({"classes": json.loads(metadata["classes"])} if "classes" in metadata else {})
 
 
-def read_libsvm(path: Path, multilabel: bool) -> tuple[Any, Any]:
-    """Sparse features with each index as it is written, and the labels."""
+def read_libsvm(path: Path) -> tuple[Any, Any]:
+    """Sparse features with each index as it is written, and each row's list of labels."""
     with reading(path, "LIBSVM text", OverflowError), open_bytes(path) as stream:
-        return _libsvm(stream, multilabel)
+        return _libsvm(stream)
 
 
 def from_first_index(features: Any, first_index: int, width: int, path: Path) -> Any:
@@ -56,7 +56,7 @@ def feature_batches(path: Path, width: int, libsvm_first_index: int) -> Iterator
         if kind == "libsvm":
             with open_bytes(path) as stream:
                 while lines := b"".join(islice(stream, _BATCH_LINES)):
-                    yield from_first_index(_libsvm(io.BytesIO(lines), True)[0], libsvm_first_index, width, path)
+                    yield from_first_index(_libsvm(io.BytesIO(lines))[0], libsvm_first_index, width, path)
         elif kind == "npy":
             with path.open("rb") as stream:
                 yield from _npy_batches(stream, path)
@@ -73,10 +73,10 @@ def feature_batches(path: Path, width: int, libsvm_first_index: int) -> Iterator
                     yield file.get_slice("features")[run].clone()
 
 
-def _libsvm(stream: IO[bytes], multilabel: bool) -> tuple[Any, Any]:
+def _libsvm(stream: IO[bytes]) -> tuple[Any, Any]:
     from sklearn.datasets import load_svmlight_file
 
-    return load_svmlight_file(stream, dtype=np.float32, multilabel=multilabel, zero_based=True)
+    return load_svmlight_file(stream, dtype=np.float32, multilabel=True, zero_based=True)
 
 
 def _present(path: Path, names: list[str], required: list[str]) -> list[str]:

@@ -151,7 +151,7 @@ def labelled_libsvm(paths: dict[str, Path], roles: Roles) -> tuple[dict[str, Lab
         raise InputError(
             f"{paths['train']} is LIBSVM text, with labels of its own; leave out data.target, weight and group."
         )
-    read = {split: read_libsvm(path, multilabel=True) for split, path in paths.items()}
+    read = {split: read_libsvm(path) for split, path in paths.items()}
     first_index = int(not any((features.indices == 0).any() for features, _ in read.values()))
     inputs = ArrayInputs(read["train"][0].shape[1] - first_index, first_index)
     files = {}
