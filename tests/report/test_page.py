@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 from helpers import blobs, train
 
+from manyheads.report.figures import reliability_figure
+from manyheads.report.style import as_svg, styled
+
 pytestmark = pytest.mark.usefixtures("in_tmp")
 NAMES = ["<b>", "$x$", "večer", "类别", "_a\\frac{[/red]"]
 
@@ -46,3 +49,11 @@ def test_the_page_stays_small(classes):
     assert Path("run/report.html").stat().st_size < 3e6
     assert "Most confused pairs" in Page("run/report.html").texts
     assert ("confusion_matrix" in metrics["test"]) == (classes <= 1000)
+
+
+@pytest.mark.parametrize("counts", [[50, 50], [50, 2], [2, 2]])
+def test_the_reliability_diagram_keeps_its_height_whatever_the_bins_hold(counts):
+    bins = {"count": counts, "confidence": [0.2, 0.9], "frequency": [0.3, 0.8]}
+    with styled():
+        as_svg(figure := reliability_figure(None, {"reliability": bins, "calibration_error": 0.1}))
+    assert figure.axes[0].get_position().height > 0.5

@@ -79,7 +79,8 @@ def reliability_figure(before: dict[str, Any] | None, after: dict[str, Any]) -> 
         bins = {key: np.array(values) for key, values in figures["reliability"].items()}
         label = f"{name}: error {figures['calibration_error']:.1%}"
         points, solid = np.stack([bins["confidence"], bins["frequency"]]), bins["count"] >= _FEWEST_IN_A_BIN
-        dots: Any = {"color": colour, "markersize": 4, "clip_on": False}
+        # An unclipped line with no points would otherwise squeeze the layout.
+        dots: Any = {"color": colour, "markersize": 4, "clip_on": False, "in_layout": False}
         axes.plot(*points[:, solid], "o-", label=label, **dots)
         axes.plot(*points[:, ~solid], "o", markerfacecolor="white", **dots)
         width = 0.08 / len(curves)

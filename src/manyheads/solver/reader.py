@@ -102,9 +102,8 @@ class Reader:
             if len(self._room) < len(rows):
                 self._room = table.new_empty(len(rows) * 9 // 8, self.features.width)
             room = self._room[: len(rows)]
-        values = (
-            self.features.take(rows, room).to(self.device).to(self.dtype)
-        )  # half precision crosses the bus as it is
+        # Moved before it is cast, so that half precision crosses the bus as it is.
+        values = self.features.take(rows, room).to(self.device).to(self.dtype)
         if self.features.sparse:
             return SparseBlock(values)
         return DenseBlock(values if self.shift is None else values - self.shift.to(self.dtype))

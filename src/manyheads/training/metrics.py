@@ -67,9 +67,8 @@ class _HeadMetrics(Metric):
 
 class ClassMetrics(_HeadMetrics):
     def update(self, head: Head, scores: Tensor, truth: Tensor) -> None:
-        soft = (
-            truth if truth.is_floating_point() else None
-        )  # it has its own log loss; otherwise its likeliest class counts
+        # A soft target has its own log loss. For the other figures, its likeliest class counts.
+        soft = truth if truth.is_floating_point() else None
         truth = truth.long() if soft is None else soft.argmax(-1)
         if (wrong := (truth < 0) | (truth >= self.num_classes)).any():
             raise InputError(
