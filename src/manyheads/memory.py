@@ -1,10 +1,14 @@
 """How much may be held at once, and how rows are cut into blocks that respect it."""
 
+import ctypes
+import mmap
+
 import torch
 
 from manyheads.errors import InputError
 
 MIB = 2**20
+_HUGE_PAGE = 2 * MIB
 
 
 def score_budget(device: torch.device, chosen: int | None = None) -> int:
@@ -29,6 +33,16 @@ def slices(count: int, most: int) -> list[slice]:
     """Cut range(count) into the fewest runs of at most `most`, all of about one length."""
     runs = -(-count // most)
     return [slice(count * run // runs, count * (run + 1) // runs) for run in range(runs)]
+
+
+def empty_table(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """As `torch.empty`. Under Linux it asks for huge pages, as NumPy does, which are mapped five times as fast."""
+    table = torch.empty(shape, dtype=dtype, device=device)
+    if table.is_cpu and table.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -table.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(table.data_ptr() + skipped), ctypes.c_size_t(table.nbytes - skipped)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
+    return table
 
 
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:

@@ -1,5 +1,6 @@
 """Heads under tensor parallelism: every rank has all rows, and the weights of some of the classes."""
 
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -8,8 +9,10 @@ from torch import Tensor, nn
 from manyheads.errors import InputError
 from manyheads.heads.linear import HeadLinear, first_parameter, why_not_fusable
 from manyheads.heads.sharding import DTENSOR, gathered, is_hook_of, is_sharded, unsharded
+from manyheads.matrix import is_sparse
 
 _SAME_ROWS = 1e-4  # relative to the norm of the rows
+_CPU_CHECKSUM_ENTRIES, _GPU_CHECKSUM_ENTRIES = 2**16, 2**22  # that are summed at once
 
 
 def all_rows(head: nn.Module, features: Tensor) -> Tensor:
@@ -41,8 +44,9 @@ class ClassShard:
             raise InputError(
                 f"{self._scores} classes leave one of {self._mesh.size()} ranks with none; use fewer ranks."
             )
-        rank = self._mesh.get_local_rank()
-        self.classes = slice(sum(self.sizes[:rank]), sum(self.sizes[: rank + 1]))
+        self.rank = self._mesh.get_local_rank()
+        self.all_classes = [slice(*ends) for ends in pairwise(accumulate(self.sizes, initial=0))]
+        self.classes = self.all_classes[self.rank]
         self.head: Any = unsharded(whole, DTensor.to_local)
         if reason := why_not_fusable(self.head):
             raise InputError(f"this head cannot be scored a shard of its classes at a time: {reason}. Remove that.")
@@ -52,7 +56,9 @@ class ClassShard:
     def shared(self, features: Tensor, *others: Tensor) -> Tensor:
         """The features, such that their gradient is summed over the shards. They and the `others` must be the same on
         every rank, which a weight that only FSDP has sharded does not promise."""
-        marks = self.stacked(torch.stack([_checksum(one.detach().to_dense()) for one in (features, *others)]))
+        entries = features.detach().to_sparse_coo().coalesce() if is_sparse(features) else None
+        parts = (features,) if entries is None else (entries.indices(), entries.values())
+        marks = self.stacked(torch.stack([_checksum(one.detach()) for one in (*parts, *others)]))
         if ((marks - marks[:1]).abs() > _SAME_ROWS * marks[:1, :, :1]).any():
             raise InputError(
                 "this weight is sharded over the classes, and its ranks were given different rows. Give them all the "
@@ -80,7 +86,11 @@ class ClassShard:
 
 def _checksum(tensor: Tensor) -> Tensor:
     """The norm, and two sums that depend on each entry's place. Normalised features all have the same norm."""
-    values = tensor.flatten().float().nan_to_num(0, 0, 0)
-    places = torch.arange(1, len(values) + 1, device=values.device)
-    signs = (((places * multiplier >> 16) & 1) * 2.0 - 1 for multiplier in (2_654_435_761, 2_246_822_519))
-    return torch.stack([values.norm(), *(values @ own for own in signs)])
+    values = tensor.flatten()
+    size, sums = _CPU_CHECKSUM_ENTRIES if values.is_cpu else _GPU_CHECKSUM_ENTRIES, values.new_zeros(3).float()
+    for start in range(0, len(values), size):
+        part = values[start : start + size].float().nan_to_num(0, 0, 0)
+        places = torch.arange(start + 1, start + 1 + len(part), device=part.device)
+        signs = (((places * multiplier >> 16) & 1) * 2.0 - 1 for multiplier in (2_654_435_761, 2_246_822_519))
+        sums += torch.stack([(part * factors).sum() for factors in (part, *signs)])
+    return torch.cat([sums[:1].sqrt(), sums[1:]])

@@ -15,7 +15,7 @@ from manyheads.heads.class_shards import all_rows
 from manyheads.heads.linear import checked_features, first_parameter
 from manyheads.heads.predictor import Predictor
 from manyheads.heads.sharding import gathered, is_sharded, unsharded
-from manyheads.losses.composed import Composed
+from manyheads.losses.composed import Composed, Tempered
 from manyheads.losses.protocol import Loss
 from manyheads.losses.replay import Replay
 from manyheads.losses.targets import TargetReader
@@ -46,7 +46,9 @@ class Logits:
         return replace(self, predictor=self.predictor.of_classes(classes))
 
     def before(self, loss: Loss) -> Loss:
-        return loss if self.predictor.logits_are_scores and self.temperature == 1 else Composed(self, loss)
+        if not self.predictor.logits_are_scores:
+            return Composed(self, loss)
+        return loss if self.temperature == 1 else Tempered(loss, self.temperature)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from manyheads.heads.linear import HeadLinear, checked_features, first_parameter
 from manyheads.heads.sharding import in_one_forward_pass, is_sharded
 from manyheads.losses.fused import can_fuse, fused_loss
 from manyheads.losses.recomputed import recomputed_loss
-from manyheads.losses.shards import shard_of
-from manyheads.losses.tasks import Task, weighted
+from manyheads.losses.shards import Shards
+from manyheads.losses.tasks import Task
 from manyheads.matrix import is_sparse
 from manyheads.memory import at_least_float32, rows_within
 from manyheads.tracing import can_inspect, in_transform
@@ -114,7 +114,8 @@ def _in_blocks(head: HeadLinear, features: Tensor, task: Task, summed: bool) -> 
 
 
 def _over_shards(shard: ClassShard, features: Tensor, task: Task) -> Tensor:
-    own_task, join = shard_of(task, shard.classes)
+    shards = Shards(task, shard.all_classes)
+    own_task = shards.task(shard.rank)
     features = shard.shared(features, task.weight, task.dense_target(slice(0, min(_CHECKED_TARGETS, len(task)))))
     own = _in_blocks(shard.head, features, own_task, summed=False)
-    return weighted(join(shard.stacked(own)), task.weight)
+    return shards.joined(shard.stacked(own))

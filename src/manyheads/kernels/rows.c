@@ -80,7 +80,7 @@ void softmax_statistics(float *scores, int64_t n, int64_t m, const int64_t *targ
             others += sum_of(sum), moment += sum_of(weighted);
         }
         double own = (double)own_score - best, floored = own < SMALLEST_EXPONENT ? SMALLEST_EXPONENT : own;
-        double total = exp(floored) + others, log_total = log1p(expm1(floored) + others);
+        double total = exp(floored) + others, log_total = own == 0 ? log1p(others) : log(total);
         double mean = (moment + exp(floored) * floored) / total;
         out[4 * i] = log_total - own, out[4 * i + 1] = log_total - mean;
         out[4 * i + 2] = best + log_total, out[4 * i + 3] = 1;

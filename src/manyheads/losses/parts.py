@@ -11,6 +11,8 @@ from manyheads.losses.statistics import SoftmaxStatistics
 
 def terms_of(loss: Loss, scores: Tensor, target: Tensor) -> Tensor:
     """As `loss.pointwise`, with no gradient. The terms of a row may be summed."""
+    if hasattr(loss, "detached_terms"):  # a loss that is made from another, which may have a kernel
+        return loss.detached_terms(scores, target)
     compiled = _compiled(loss, scores, target, None)
     return loss.pointwise(scores, target) if compiled is None else compiled
 

@@ -38,9 +38,9 @@ class CrossEntropy:
         terms = self._negative_log_likelihood(shifted, target)  # but for the logarithm of the softmax's denominator
         exp_(shifted)
         if target.is_floating_point():
-            smoothed, denominator = self._smoothed(target.to(scores.dtype)), scores.sum(-1, keepdim=True)
-            mass = smoothed.sum(-1, keepdim=True)
-            scores.mul_(mass / denominator).sub_(smoothed).mul_(scale)
+            probs, denominator = self._smoothed(target.to(scores.dtype)), scores.sum(-1, keepdim=True)
+            mass = probs.sum(-1, keepdim=True)
+            scores.mul_(mass / denominator).sub_(probs).mul_(scale)
             return terms + mass * denominator.log()
         # The other classes are summed apart, so that a row which is almost surely right keeps its precision.
         own = scores.gather(-1, target[:, None])
@@ -71,12 +71,12 @@ class CrossEntropy:
         return self._smoothed(target.to(dtype))
 
     def _smoothed(self, probs: Tensor) -> Tensor:
-        return probs * (1 - self.smoothing) + self.smoothing / probs.shape[-1]
+        return smoothed(probs, self.smoothing, probs.shape[-1])
 
     def _negative_log_likelihood(self, log_probs: Tensor, target: Tensor) -> Tensor:
         if target.is_floating_point():
-            smoothed = self._smoothed(target.to(log_probs.dtype))
-            return -(smoothed * log_probs.masked_fill(smoothed == 0, 0)).sum(-1, keepdim=True)
+            probs = self._smoothed(target.to(log_probs.dtype))
+            return -(probs * log_probs.masked_fill(probs == 0, 0)).sum(-1, keepdim=True)
         picked = log_probs.gather(-1, target[:, None])
         if self.smoothing:
             return -(1 - self.smoothing) * picked - self.smoothing * log_probs.mean(-1, keepdim=True)
@@ -152,9 +152,14 @@ class BinaryCrossEntropy:
         if self.is_one_sided:
             return target, 1 - target
         ignored = target < 0
-        smoothed = target * (1 - self.smoothing) + self.smoothing * self.neutral
-        high, low = smoothed.masked_fill(ignored, 0), (1 - smoothed).masked_fill(ignored, 0)
+        probs = target * (1 - self.smoothing) + self.smoothing * self.neutral
+        high, low = probs.masked_fill(ignored, 0), (1 - probs).masked_fill(ignored, 0)
         return high if self.pos_weight is None else high * self.pos_weight.to(high.dtype), low
+
+
+def smoothed(probs: Tensor, smoothing: float, num_classes: int) -> Tensor:
+    """The probabilities of all classes or of some, with a share of each row spread evenly over all."""
+    return probs * (1 - smoothing) + smoothing / num_classes
 
 
 def log_sigmoid(values: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ Every route to the loss, and the solver, read a head through its task, and know 
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import ClassVar, NamedTuple, Self, cast
 
 import torch
@@ -14,8 +14,7 @@ from torch import Tensor
 from manyheads.devices import float64_device
 from manyheads.errors import InputError
 from manyheads.folds import rarest_labels
-from manyheads.losses.affine import soft_capped
-from manyheads.losses.composed import Composed
+from manyheads.losses.composed import SoftCapped
 from manyheads.losses.protocol import Loss, SolvableLoss, row_shape
 from manyheads.losses.rules import BinaryCrossEntropy
 from manyheads.matrix import Rows, is_sparse, select_columns, take_rows
@@ -134,7 +133,7 @@ class Task:
 
     def capped(self, softcap: float | None) -> Self:
         """The same task, of scores that have yet to be soft-capped."""
-        return self if softcap is None else replace(self, loss=Composed(partial(soft_capped, cap=softcap), self.loss))
+        return self if softcap is None else replace(self, loss=SoftCapped(self.loss, softcap))
 
     def side_weights(self, num_scores: int) -> Tensor:
         """(2, M): the `target_weights` of a solvable loss, summed over the rows."""
