@@ -18,8 +18,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from manyheads.commands import cli
+from manyheads.pipeline.reading.sources import load_rows
 from manyheads.pipeline.settings import FileSettings
-from manyheads.pipeline.sources import load_rows
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "manyheads"]

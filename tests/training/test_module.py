@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import manyheads as mh
 from manyheads.data.dataset import Split
-from manyheads.pipeline.lightning import quiet_trainer
+from manyheads.pipeline.fits.lightning import quiet_trainer
 from manyheads.training import ClassifierModule, SplitsDataModule, warm_cosine
 
 

@@ -34,7 +34,7 @@ _CONFORMAL_SHARE, _CONFORMAL_ROWS = 0.15, 10_000
 def load_dataset(settings: TrainSettings, encoders: Encoders) -> Dataset:
     multilabel = head_class(settings).multilabel
     if isinstance(settings.data, FileSettings):
-        from manyheads.pipeline.sources import load_rows  # and with it pandas and pyarrow
+        from manyheads.pipeline.reading.sources import load_rows  # and with it pandas and pyarrow
 
         return load_rows(settings.data, multilabel, encoders.for_kind)
     dataset = build(settings.data, seed=settings.seed, multilabel=multilabel)

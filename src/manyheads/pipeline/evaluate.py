@@ -20,8 +20,8 @@ from manyheads.modes import evaluating
 from manyheads.pipeline.describe import description_of, recorded_warnings
 from manyheads.pipeline.encoders import reporting
 from manyheads.pipeline.exhibits import Exhibits, Mistake
-from manyheads.pipeline.labelled_batches import Batch, labelled_batches
 from manyheads.pipeline.predictions import answers, for_a_file, placed
+from manyheads.pipeline.reading.labelled_batches import Batch, labelled_batches
 from manyheads.pipeline.result import Result
 from manyheads.pipeline.settings import EvaluateSettings
 from manyheads.pipeline.verdict import shortfall

@@ -15,8 +15,8 @@ from manyheads.matrix import Matrix
 from manyheads.memory import widened
 from manyheads.metrics.base import Evaluation
 from manyheads.model import Model
-from manyheads.pipeline.origins import Origins
 from manyheads.pipeline.predictions import ScoredSplit
+from manyheads.pipeline.reading.origins import Origins
 from manyheads.preprocessing.embedded import image_paths
 from manyheads.preprocessing.inputs import ArrayInputs, PixelInputs, TokenInputs
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 from manyheads.errors import InputError
 from manyheads.heads.predictor import Predictor
 from manyheads.io.arrays import feature_batches
-from manyheads.io.formats import TABLE_FORMATS, existing_file, format_of
+from manyheads.io.formats import existing_file
 from manyheads.io.options import ParseOptions
 from manyheads.io.output import table_writer
 from manyheads.io.table import Column
@@ -22,6 +22,7 @@ from manyheads.model import Model
 from manyheads.pipeline.devices import chosen_device
 from manyheads.pipeline.encoders import reporting
 from manyheads.pipeline.predictions import named
+from manyheads.pipeline.reading.kinds import check_the_kind
 from manyheads.pipeline.settings import PredictSettings, names_in
 from manyheads.preprocessing.schema import Schema
 from manyheads.progress import Reporter
@@ -54,12 +55,6 @@ def predict_file(model: Model, settings: PredictSettings, report: Reporter) -> l
         if not rows:
             raise InputError(f"{source} has no rows to predict.")
     return [*notes, f"Wrote {rows:,} predictions to {output}."]
-
-
-def check_the_kind(source: Path, model: Model) -> None:
-    if (is_table := format_of(source) in TABLE_FORMATS) != isinstance(model.inputs, Schema):
-        kind = "an array (npz, npy, safetensors or LIBSVM)" if is_table else "a table (CSV, Parquet or xlsx)"
-        raise InputError(f"this model was trained on {kind}, and {source} is not one. Give the input in that form.")
 
 
 def _holds_predictions(output: Path, ids: int) -> bool:

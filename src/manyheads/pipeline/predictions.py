@@ -15,7 +15,7 @@ from manyheads.data.dataset import Split
 from manyheads.heads.predictor import Predictor
 from manyheads.io.output import table_writer
 from manyheads.model import Model
-from manyheads.pipeline.origins import Origins
+from manyheads.pipeline.reading.origins import Origins
 from manyheads.scored import Scored, ScoredBlock
 
 _BLOCKS_TO_MERGE = 24

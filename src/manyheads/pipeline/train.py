@@ -22,21 +22,21 @@ from manyheads.pipeline.assemble import (
     loss_options,
     split_dataset,
 )
-from manyheads.pipeline.checksums import rows_checksums
 from manyheads.pipeline.copying import why_not_copyable
 from manyheads.pipeline.decide import check_validation, decide
 from manyheads.pipeline.describe import description_of, recorded_warnings
 from manyheads.pipeline.devices import chosen_device
 from manyheads.pipeline.encoders import Encoders
 from manyheads.pipeline.exhibits import Exhibits
-from manyheads.pipeline.fit_exact import fit_exact
+from manyheads.pipeline.fits.exact import fit_exact
 from manyheads.pipeline.folder import RECORD, Record, check_same_data, write_json
 from manyheads.pipeline.loggers import log_figures, logging_run
-from manyheads.pipeline.origins import Origins
 from manyheads.pipeline.predictions import Predictions, ScoredSplit
+from manyheads.pipeline.reading.checksums import rows_checksums
+from manyheads.pipeline.reading.origins import Origins
+from manyheads.pipeline.reading.times import periods
 from manyheads.pipeline.result import Fitted, Surroundings, Trained
 from manyheads.pipeline.settings import FileSettings, TrainSettings
-from manyheads.pipeline.times import periods
 from manyheads.pipeline.verdict import verdict
 from manyheads.preprocessing.profile import Profile
 from manyheads.progress import Reporter
@@ -138,11 +138,11 @@ def _fit(
     if settings.fit.kind == "exact":
         start, fitted = time.perf_counter(), fit_exact(model, splits, options, settings, around)
     elif settings.fit.kind == "sgd":
-        from manyheads.pipeline.fit_sgd import fit_sgd
+        from manyheads.pipeline.fits.sgd import fit_sgd
 
         start, fitted = time.perf_counter(), fit_sgd(model, splits, options, settings, around, logger)
     else:
-        from manyheads.pipeline.fit_finetune import fit_finetune
+        from manyheads.pipeline.fits.finetune import fit_finetune
 
         start = time.perf_counter()
         fitted, splits = fit_finetune(model, splits, data.tables, options, settings, around, logger)

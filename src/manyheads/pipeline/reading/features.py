@@ -13,7 +13,7 @@ from manyheads.errors import InputError, listed
 from manyheads.io.frames import given_columns
 from manyheads.io.table import Column, Table
 from manyheads.matrix import Matrix
-from manyheads.pipeline.labelled import Labelled, Roles, named, warn_of_a_sorted_file
+from manyheads.pipeline.reading.labelled import Labelled, Roles, named, warn_of_a_sorted_file
 from manyheads.pipeline.settings import FileSettings, names_in
 from manyheads.preprocessing.cells import is_plain, is_text, matches, text_of
 from manyheads.preprocessing.columns import Vector, is_vectors

@@ -19,10 +19,10 @@ from manyheads.io.frames import given_columns
 from manyheads.io.table import Column, Table, loosely
 from manyheads.matrix import Matrix
 from manyheads.model import Model
-from manyheads.pipeline.labelled import named, values_beside, weights_of
-from manyheads.pipeline.labelled_arrays import array_labels, classes_in, libsvm_labels
-from manyheads.pipeline.origins import Origins
-from manyheads.pipeline.predict import check_the_kind
+from manyheads.pipeline.reading.kinds import check_the_kind
+from manyheads.pipeline.reading.labelled import named, values_beside, weights_of
+from manyheads.pipeline.reading.labelled_arrays import array_labels, classes_in, libsvm_labels
+from manyheads.pipeline.reading.origins import Origins
 from manyheads.pipeline.settings import EvaluateSettings
 from manyheads.preprocessing.cells import empty_rows, is_filled, text_of
 from manyheads.preprocessing.classes import labels_for

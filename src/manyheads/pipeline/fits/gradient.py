@@ -20,8 +20,8 @@ from manyheads.heads.base import fitted_state
 from manyheads.heads.linear import first_parameter
 from manyheads.losses.targets import LossOptions
 from manyheads.model import Model
+from manyheads.pipeline.fits.lightning import placement, quiet_trainer, silence_lightning, silenced_lightning
 from manyheads.pipeline.folder import LAST_CHECKPOINT
-from manyheads.pipeline.lightning import placement, quiet_trainer, silence_lightning, silenced_lightning
 from manyheads.pipeline.nodes import bound, build
 from manyheads.pipeline.result import Surroundings
 from manyheads.pipeline.settings import Node, SGDSettings, TrainSettings

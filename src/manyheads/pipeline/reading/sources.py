@@ -19,13 +19,18 @@ from manyheads.io.frames import as_frame, frame_table
 from manyheads.io.images import IMAGE, LABEL, refuse_folders_of_splits
 from manyheads.io.table import Source, Table, loosely
 from manyheads.io.tables import read_batches
-from manyheads.pipeline.checksums import file_checksum
-from manyheads.pipeline.features import copies_in_table, feature_names, schema_learner
-from manyheads.pipeline.labelled import Labelled, Roles, labelled_table, named
-from manyheads.pipeline.labelled_arrays import joined_arrays, labelled_array_file, labelled_arrays, labelled_libsvm
-from manyheads.pipeline.origins import Origins
+from manyheads.pipeline.reading.checksums import file_checksum
+from manyheads.pipeline.reading.features import copies_in_table, feature_names, schema_learner
+from manyheads.pipeline.reading.labelled import Labelled, Roles, labelled_table, named
+from manyheads.pipeline.reading.labelled_arrays import (
+    joined_arrays,
+    labelled_array_file,
+    labelled_arrays,
+    labelled_libsvm,
+)
+from manyheads.pipeline.reading.origins import Origins
+from manyheads.pipeline.reading.times import warn_of_earlier_rows
 from manyheads.pipeline.settings import FileSettings, names_in
-from manyheads.pipeline.times import warn_of_earlier_rows
 from manyheads.preprocessing.classes import unite
 from manyheads.preprocessing.embedded import holds_images, image_hashes
 from manyheads.preprocessing.inference import EncoderFor

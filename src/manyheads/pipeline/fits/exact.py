@@ -15,7 +15,7 @@ from manyheads.heads.base import fitted_state
 from manyheads.losses.targets import LossOptions
 from manyheads.memory import MIB
 from manyheads.model import Model
-from manyheads.pipeline.blocks import Trial, best_scales, blocks_of, scale_of_each_feature, scaled
+from manyheads.pipeline.fits.block_scales import Trial, best_scales, blocks_of, scale_of_each_feature, scaled
 from manyheads.pipeline.result import Fitted, Surroundings
 from manyheads.pipeline.settings import ExactSettings, TrainSettings
 from manyheads.preprocessing.profile import Profile

@@ -13,8 +13,8 @@ from manyheads.errors import DataWarning, InputError, listed
 from manyheads.io.frames import given_columns
 from manyheads.io.header import is_number
 from manyheads.io.table import Column, Table, loosely
+from manyheads.pipeline.reading.times import times_of
 from manyheads.pipeline.settings import names_in
-from manyheads.pipeline.times import times_of
 from manyheads.preprocessing.cells import distinct, empty_rows, text_of
 from manyheads.preprocessing.columns import Number
 from manyheads.preprocessing.inference import is_ordered

@@ -12,8 +12,8 @@ from manyheads.io.arrays import from_first_index, read_arrays, read_libsvm
 from manyheads.io.formats import existing_file, format_of
 from manyheads.io.table import Table
 from manyheads.matrix import Matrix, as_tensor, stacked
-from manyheads.pipeline.labelled import Labelled, Roles, groups_of, named, values_beside, weights_of
-from manyheads.pipeline.times import times_of
+from manyheads.pipeline.reading.labelled import Labelled, Roles, groups_of, named, values_beside, weights_of
+from manyheads.pipeline.reading.times import times_of
 from manyheads.preprocessing.cells import is_filled
 from manyheads.preprocessing.inputs import ArrayInputs
 from manyheads.preprocessing.labels import Labels, class_labels

@@ -15,8 +15,8 @@ from manyheads.losses.targets import LossOptions
 from manyheads.metrics.measure import measure
 from manyheads.model import Model
 from manyheads.pipeline.encoders import reporting
-from manyheads.pipeline.fit_exact import fit_exact
-from manyheads.pipeline.gradient import module_settings, record_priors, run_trainer
+from manyheads.pipeline.fits.exact import fit_exact
+from manyheads.pipeline.fits.gradient import module_settings, record_priors, run_trainer
 from manyheads.pipeline.result import Fitted, Surroundings
 from manyheads.pipeline.settings import SGDSettings, TrainSettings
 from manyheads.preprocessing.schema import Schema

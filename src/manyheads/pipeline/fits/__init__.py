@@ -1,0 +1,1 @@
+"""The three choices of `fit=`, and what they share."""
