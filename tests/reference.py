@@ -114,7 +114,7 @@ def _newton(loss, derivatives, ridge):
         if (damping == _LEAST_DAMPING and left <= 1e-14) or quiet_steps == 50:
             return before
         lengths = (0.5**halvings for halvings in range(40))
-        # A gain may be too small to show, as while a row with a wild value moves out of the way.
+        # A gain may be too small to show, as while a row with an extreme value moves out of the way.
         length = next((t for t in lengths if value(point + t * step) <= before * (1 + 1e-14)), 0)
         point = point + length * step
         damping = max(_LEAST_DAMPING, damping / 100 if length > 1e-3 else damping * 1000)
@@ -152,13 +152,13 @@ def awkward_problem(seed, size=1):
     return Problem(method, features.astype(np.float32), target, classes, l2, weight, bool(bias))
 
 
-WILD_KINDS = ("cells", "cauchy", "lognormal", "rows")
+OUTLIER_KINDS = ("cells", "cauchy", "lognormal", "rows")
 
 
-def wild_problem(seed, rows=3000, width=12):
-    """A seeded problem with heavy tails, or with a few wild cells or rows."""
+def outlier_problem(seed, rows=3000, width=12):
+    """A seeded problem with heavy tails, or with a few extreme cells or rows."""
     rng = np.random.default_rng(seed)
-    method, kind = list(mh.METHODS)[seed % 4], WILD_KINDS[seed // 4 % 4]
+    method, kind = list(mh.METHODS)[seed % 4], OUTLIER_KINDS[seed // 4 % 4]
     classes = int(rng.choice([2, 3, 6, 10]))
     target = rng.permutation(rows) % classes
     signal = (rng.normal(size=(classes, width)) * rng.choice([1, 3]) / np.sqrt(width))[target]

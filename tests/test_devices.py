@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import blobs, near
 from pretend_device import PretendDevice
-from reference import wild_problem
+from reference import outlier_problem
 
 import manyheads as mh
 from manyheads.estimator import HeadClassifier
@@ -78,8 +78,8 @@ def test_the_estimator_with_float64(kind):
 
 
 @pytest.mark.parametrize("seed", [16, 18])
-def test_wild_values(seed):
-    problem = wild_problem(seed, rows=600, width=4)
+def test_outliers(seed):
+    problem = outlier_problem(seed, rows=600, width=4)
     with PretendDevice("cuda"):
         result = mh.fit(problem.head().to("cuda"), problem.features, problem.target, l2=problem.l2)
     assert result.objective == pytest.approx(problem.optimum(), rel=1e-4)

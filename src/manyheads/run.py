@@ -133,10 +133,10 @@ def execute(
     """The one way that a run goes, from Python and from the command. Only the first rank writes, and has a result."""
     folder, record = Path(settings.out).expanduser() if settings.out else None, record_of(settings.nested())
     with claimed(folder, record, settings.resume) if folder and not ranks.index else nullcontext() as earlier:
-        from manyheads.pipeline.result import Surroundings
+        from manyheads.pipeline.result import RunContext
         from manyheads.pipeline.train import train_model
 
-        result = train_model(settings, Surroundings(folder, ranks, report), record, earlier or repeated)
+        result = train_model(settings, RunContext(folder, ranks, report), record, earlier or repeated)
         if result and folder:
             _write(result, folder)
     return result

@@ -74,7 +74,7 @@ def test_the_decimal_mark_of_training_is_saved():
 
 
 @pytest.mark.parametrize(("rows", "cells"), [(400, [99_999]), (2000, [-9999] * 3), (400, [1e300, -1e300])])
-def test_wild_cells_do_not_flatten_a_column(rows, cells):
+def test_extreme_cells_do_not_flatten_a_column(rows, cells):
     frame = easy(rows)
     frame.loc[: len(cells) - 1, "x"] = cells
     assert accuracy(mh.train(frame, "y", test_fraction=0).model, easy(2000, seed=1)) > 0.9

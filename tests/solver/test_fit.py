@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from helpers import Watch, blobs, near
-from reference import Problem, awkward_problem, wild_problem
+from reference import Problem, awkward_problem, outlier_problem
 from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 
@@ -61,14 +61,14 @@ def test_larger_problems_that_hide_a_flat_direction(seed, as_if_large):
 
 @pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("seed", range(16))
-def test_heavy_tails_and_wild_values(seed, is_large, monkeypatch):
+def test_heavy_tails_and_outliers(seed, is_large, monkeypatch):
     if is_large:
         monkeypatch.setattr("manyheads.solver.problem._SMALL_ENTRIES", 0)
-    assert assert_solved(wild_problem(seed, rows=1500, width=8)).iterations <= 200
+    assert assert_solved(outlier_problem(seed, rows=1500, width=8)).iterations <= 200
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_a_wild_row_hides_nothing_from_the_stopping_rule(seed):
+def test_an_outlying_row_hides_nothing_from_the_stopping_rule(seed):
     """With about as many columns as rows, the loss is tiny, and so is the curvature that a gradient is held to."""
     target = np.arange(40) % 2
     features = (np.random.default_rng(seed).normal(size=(40, 30)) + target[:, None]).astype(np.float32)
@@ -76,8 +76,8 @@ def test_a_wild_row_hides_nothing_from_the_stopping_rule(seed):
     assert_solved(Problem("softmax", features, target, 2, 1e-6, np.ones(40)))
 
 
-@pytest.mark.parametrize("tails", ["wild cells", "Cauchy"])
-def test_wild_values_among_many_rows(tails):
+@pytest.mark.parametrize("tails", ["extreme cells", "Cauchy"])
+def test_outliers_among_many_rows(tails):
     features, target = blobs(30_000, 64, 3, distance=0.3)
     if tails == "Cauchy":
         features += torch.empty_like(features).cauchy_()
@@ -110,12 +110,12 @@ def test_one_hot_columns_beside_correlated_numbers():
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("fault", [None, "sorted", "wild", "rare column"])
+@pytest.mark.parametrize("fault", [None, "sorted", "extreme", "rare column"])
 def test_a_tall_problem_starts_from_a_sample(method, fault):
     features, target = blobs(70_000, 3, 2, multilabel=method == "multilabel")
     if fault == "sorted":
         features, target = (part[features[:, 0].argsort()] for part in (features, target))
-    elif fault == "wild":
+    elif fault == "extreme":
         features[[1, 2], 0] = torch.tensor([1e5, -1e5])
     elif fault == "rare column":
         features[:, 2] = 0

@@ -79,7 +79,7 @@ def many_classes(rng):
     return rng.normal(size=(300, 8))[target] + 0.4 * rng.normal(size=(1200, 8)), target
 
 
-def wild_cells(rng):
+def extreme_cells(rng):
     target = np.arange(3000) % 3
     features = rng.normal(size=(3000, 8)) + rng.normal(size=(3, 8))[target]
     features[rng.integers(3000, size=4), rng.integers(8, size=4)] = 9999, 1e5, 1e7, 1e9
@@ -118,7 +118,7 @@ SMALL_SCALES = [one_small_column_knows, one_small_difference_knows, large_common
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("method", ["softmax", "ovr"])
-@pytest.mark.parametrize("family", [rare_positives, many_classes, wild_cells, lognormal_counts, *SMALL_SCALES])
+@pytest.mark.parametrize("family", [rare_positives, many_classes, extreme_cells, lognormal_counts, *SMALL_SCALES])
 def test_the_search_ends_near_the_best_of_a_wide_grid(family, method, seed):
     features, target = family(np.random.default_rng(seed))
     features, head = features.astype(np.float32), mh.METHODS[method](features.shape[1], target.max() + 1)

@@ -28,7 +28,7 @@ def run_job(config: DictConfig) -> float:
             _run_in_a_sweep(TrainSettings.of(given), folder)
             metrics = json.loads((folder / METRICS).read_text(encoding="utf-8"))
             return metrics.get("val", {}).get("log_loss", math.inf)
-        run_and_tell(TrainSettings.of(given))
+        run_and_print(TrainSettings.of(given))
     except Exception as error:
         is_expected = isinstance(error, InputError | OSError)
         if job.mode == RunMode.MULTIRUN:
@@ -41,7 +41,7 @@ def run_job(config: DictConfig) -> float:
     return math.inf
 
 
-def run_and_tell(settings: TrainSettings, repeated: Record | None = None, in_a_sweep: bool = False) -> None:
+def run_and_print(settings: TrainSettings, repeated: Record | None = None, in_a_sweep: bool = False) -> None:
     from manyheads.pipeline.devices import chosen_device, process_group
     from manyheads.progress import progress
     from manyheads.report.console import console
@@ -68,4 +68,4 @@ def _run_in_a_sweep(settings: TrainSettings, folder: Path) -> None:
         check_same_settings(folder, read_record(folder), record_of(settings.nested()))
         return
     (folder / FAILURE).unlink(missing_ok=True)
-    run_and_tell(replace(settings, resume=settings.resume and (folder / RECORD).is_file()), in_a_sweep=True)
+    run_and_print(replace(settings, resume=settings.resume and (folder / RECORD).is_file()), in_a_sweep=True)

@@ -8,5 +8,5 @@ from manyheads.progress import progress
 
 def run(settings: PredictSettings, model: Model) -> None:
     with progress() as report:
-        said = predict_file(model, settings, report)
-    print(*said, sep="\n")
+        messages = predict_file(model, settings, report)
+    print(*messages, sep="\n")

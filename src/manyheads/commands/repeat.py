@@ -6,7 +6,7 @@ from contextlib import chdir
 from importlib.metadata import version
 from pathlib import Path
 
-from manyheads.commands.jobs import run_and_tell
+from manyheads.commands.jobs import run_and_print
 from manyheads.commands.keys import RepeatSettings
 from manyheads.commands.own import check_targets
 from manyheads.errors import DataWarning, InputError
@@ -24,4 +24,4 @@ def run(settings: RepeatSettings, own_modules: Path | None) -> None:
         warnings.warn(message, DataWarning, stacklevel=1)
     out, directory = Path(settings.out).expanduser().absolute(), Path(record["directory"])
     with chdir(directory if directory.is_dir() else Path()):
-        run_and_tell(TrainSettings.of(record["settings"] | {"out": str(out), "resume": False}), repeated=record)
+        run_and_print(TrainSettings.of(record["settings"] | {"out": str(out), "resume": False}), repeated=record)

@@ -13,7 +13,7 @@ from manyheads.errors import InputError
 from manyheads.pipeline.folder import RECORD, SWEEP_RECORD, check_free, check_same_data, read_record, write_json
 from manyheads.pipeline.settings import TrainSettings
 from manyheads.progress import Lines
-from manyheads.report.sweep import Job, report_sweep
+from manyheads.report.sweep import SweepJob, report_sweep
 
 
 def begin(folder: Path, overrides: list[str], resume: bool) -> None:
@@ -73,9 +73,9 @@ def _shown(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
-def _job(folder: Path, settings: dict[str, str]) -> Job:
+def _job(folder: Path, settings: dict[str, str]) -> SweepJob:
     if (folder / FAILURE).is_file():
-        return Job(folder, settings, None, (folder / FAILURE).read_text(encoding="utf-8"))
+        return SweepJob(folder, settings, None, (folder / FAILURE).read_text(encoding="utf-8"))
     if (folder / "metrics.json").is_file():
-        return Job(folder, settings, json.loads((folder / "metrics.json").read_text(encoding="utf-8")), None)
-    return Job(folder, settings, None, "it was stopped before it finished.")
+        return SweepJob(folder, settings, json.loads((folder / "metrics.json").read_text(encoding="utf-8")), None)
+    return SweepJob(folder, settings, None, "it was stopped before it finished.")

@@ -117,8 +117,8 @@ class HeadMetrics(Metric):
         """`mistakes` are three columns that tell what was wrong in each row, if it was."""
         weight, is_right = outcomes.weight, outcomes.is_right
         rows = self.sums[0] + torch.arange(len(weight), device=weight.device)
-        told = torch.stack([column.double() for column in (rows, *mistakes)], 1)
-        self.mistakes = [_most_confident(torch.cat([*self.mistakes, told[~is_right]]))]
+        described = torch.stack([column.double() for column in (rows, *mistakes)], 1)
+        self.mistakes = [_most_confident(torch.cat([*self.mistakes, described[~is_right]]))]
 
         answered = torch.full_like(weight, torch.nan)
         if predictor.has_unsure:

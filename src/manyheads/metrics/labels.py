@@ -44,12 +44,12 @@ class LabelMetrics(HeadMetrics):
 
         wrong, error = (predicted != actual) & known, (probs - target).abs().masked_fill(~known, 0)
         worst = error.masked_fill(~wrong, -1).max(1)
-        said = predicted.gather(1, worst.indices[:, None])[:, 0]
+        answer = predicted.gather(1, worst.indices[:, None])[:, 0]
         log_losses = predictor.log_losses(scores, target).clamp(max=LARGEST_LOG_LOSS).sum(1)
         details = torch.cat([probs, cells], 1)
         outcomes = Outcomes(weight, ~wrong.any(1), predictor.confidence(scores), log_losses, details)
         self._add(
-            predictor, outcomes, error.square().sum(1), [worst.indices, said, worst.values], torch.zeros_like(said)
+            predictor, outcomes, error.square().sum(1), [worst.indices, answer, worst.values], torch.zeros_like(answer)
         )
 
     def compute(self) -> Evaluation:

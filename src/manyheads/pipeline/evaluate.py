@@ -19,9 +19,9 @@ from manyheads.model import Model
 from manyheads.modes import evaluating
 from manyheads.pipeline.describe import description_of, recorded_warnings
 from manyheads.pipeline.encoders import reporting
-from manyheads.pipeline.exhibits import Exhibits, Mistake
 from manyheads.pipeline.predictions import answers, for_a_file, placed
 from manyheads.pipeline.reading.labelled_batches import Batch, labelled_batches
+from manyheads.pipeline.report_data import Mistake, ReportData
 from manyheads.pipeline.result import Result
 from manyheads.pipeline.settings import EvaluateSettings
 from manyheads.pipeline.verdict import shortfall
@@ -52,7 +52,7 @@ def evaluate_model(
     }
     metrics["verdict"] = shortfall(evaluation.figures, metrics)
     mistakes = [measurement.mistakes[row] for row, *_ in evaluation.mistakes]
-    return Result(model, metrics, evaluation, Exhibits(mistakes))
+    return Result(model, metrics, evaluation, ReportData(mistakes))
 
 
 class _Measurement:
@@ -91,12 +91,12 @@ class _Measurement:
                 index = batch.origins.index[positions[run]] if batch.origins.has_telling_index else None
                 self._write(for_a_file(table, index))
 
-        def told(row: int, *mistake: Any) -> Mistake:
+        def described(row: int, *mistake: Any) -> Mistake:
             own = row - self.rows
             return Mistake.of(self._model, batch.origins, int(positions[own]), features, own, *mistake)
 
         worst = self._metrics.worst_mistakes()
-        self.mistakes = {row: self.mistakes[row] if row < self.rows else told(row, *rest) for row, *rest in worst}
+        self.mistakes = {row: self.mistakes[row] if row < self.rows else described(row, *rest) for row, *rest in worst}
         self.rows += len(features)
 
     def classes(self) -> list[Any]:

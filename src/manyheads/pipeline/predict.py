@@ -63,9 +63,9 @@ def _holds_predictions(output: Path, ids: int) -> bool:
         table = next(read_batches(output, [], ParseOptions(header=True, separator=",")))
         first = table.names.index("prediction")
         others = [name for name in table.names[first + 1 :] if name not in ("prediction_set", "unsure")]
-        said = table.cells[first][0].as_py()
+        answer = table.cells[first][0].as_py()
         of_those = [
-            f"p_{name}".casefold() for name in (said if isinstance(said, list) else str(said).split("|")) if name
+            f"p_{name}".casefold() for name in (answer if isinstance(answer, list) else str(answer).split("|")) if name
         ]
         is_of_all = all(name.startswith("p_") for name in others) and {*of_those} <= {*map(str.casefold, others)}
         is_of_the_top = all(re.fullmatch(r"top\d+_(class|probability)", name) for name in others)

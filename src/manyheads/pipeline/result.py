@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from manyheads.metrics.base import Evaluation
 from manyheads.model import Model
-from manyheads.pipeline.exhibits import Exhibits
 from manyheads.pipeline.predictions import Predictions
+from manyheads.pipeline.report_data import ReportData
 from manyheads.progress import Reporter
 from manyheads.ranks import Ranks
 from manyheads.scored import Scored
 
 
-class Surroundings(NamedTuple):
+class RunContext(NamedTuple):
     """Where a run keeps its checkpoints and logs, the processes that share it, and who is told of its progress."""
 
     folder: Path | None
@@ -34,7 +34,7 @@ class Result:
     model: Model
     metrics: dict[str, Any]  # the content of metrics.json
     evaluation: Evaluation | None  # of the test rows, or else of the validation rows
-    exhibits: Exhibits
+    report_data: ReportData
 
 
 @dataclass(frozen=True)

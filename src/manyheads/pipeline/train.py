@@ -27,7 +27,6 @@ from manyheads.pipeline.decide import check_validation, decide
 from manyheads.pipeline.describe import description_of, recorded_warnings
 from manyheads.pipeline.devices import chosen_device
 from manyheads.pipeline.encoders import Encoders
-from manyheads.pipeline.exhibits import Exhibits
 from manyheads.pipeline.fits.exact import fit_exact
 from manyheads.pipeline.folder import RECORD, Record, check_same_data, write_json
 from manyheads.pipeline.loggers import log_figures, logging_run
@@ -35,7 +34,8 @@ from manyheads.pipeline.predictions import Predictions, ScoredSplit
 from manyheads.pipeline.reading.checksums import rows_checksums
 from manyheads.pipeline.reading.origins import Origins
 from manyheads.pipeline.reading.times import periods
-from manyheads.pipeline.result import Fitted, Surroundings, Trained
+from manyheads.pipeline.report_data import ReportData
+from manyheads.pipeline.result import Fitted, RunContext, Trained
 from manyheads.pipeline.settings import FileSettings, TrainSettings
 from manyheads.pipeline.verdict import verdict
 from manyheads.preprocessing.profile import Profile
@@ -56,9 +56,7 @@ class Description(NamedTuple):
     tables: dict[str, Any]  # likewise, and whole, if the fit needs the raw rows
 
 
-def train_model(
-    settings: TrainSettings, around: Surroundings, record: Record, earlier: Record | None
-) -> Trained | None:
+def train_model(settings: TrainSettings, context: RunContext, record: Record, earlier: Record | None) -> Trained | None:
     """The data must be that of the `earlier` record, if there is one. Only the first rank gets a result."""
     device = chosen_device(settings.device)
     with (
@@ -66,35 +64,35 @@ def train_model(
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         ExitStack() as stack,
     ):
-        splits, data = read_data(settings, around.report)
+        splits, data = read_data(settings, context.report)
         check_same_data(earlier or {}, data.checksums)
         record = record | {"checksums": data.checksums, "backbone_is_given": backbone_arguments(data.classes, splits)}
-        if around.folder and around.ranks.index == 0:
-            write_json(around.folder / RECORD, record)
+        if context.folder and context.ranks.index == 0:
+            write_json(context.folder / RECORD, record)
 
         torch.manual_seed(settings.seed)
         model = build_model(settings, data.classes, splits)
         splits = splits if _cross_validates(model, splits, settings) else splits.without_folds()
         check_validation(settings, splits)
-        logger = stack.enter_context(logging_run(settings, around.folder, record["settings"]))
-        fitted, splits = _fit(model.to(device), splits, data, settings, around, logger)
-        if around.ranks.index > 0:
+        logger = stack.enter_context(logging_run(settings, context.folder, record["settings"]))
+        fitted, splits = _fit(model.to(device), splits, data, settings, context, logger)
+        if context.ranks.index > 0:
             return None
-        around.report("Calibrating and measuring")
+        context.report("Calibrating and measuring")
         scored = _scored_splits(model.eval(), splits, fitted, data)
         evaluations = _calibrate_and_measure(model, scored, splits.val is None, settings)
 
     shown = next((stage for stage in ("test", "val") if stage in evaluations), None)
     evaluation = evaluations[shown] if shown else None
-    exhibits = Exhibits.of(model, splits.train, (scored[shown], evaluations[shown]) if shown else None)
+    report_data = ReportData.of(model, splits.train, (scored[shown], evaluations[shown]) if shown else None)
     metrics = description_of(model) | _facts(splits, data, fitted, settings) | {"warnings": messages}
     metrics |= {stage: one.figures for stage, one in evaluations.items()}
     metrics |= {"validation_checksum": _checksum(scored["val"])} if "val" in scored else {}
-    metrics |= {"plane": exhibits.plane.shares()} if exhibits.plane and exhibits.plane.shares() else {}
+    metrics |= {"plane": report_data.plane.shares()} if report_data.plane and report_data.plane.shares() else {}
     metrics["verdict"] = verdict(evaluation.figures, metrics) if evaluation else None
     if logger:
         log_figures(logger, record["settings"], metrics)
-    return Trained(model, metrics, evaluation, exhibits, record, Predictions.of(model, scored))
+    return Trained(model, metrics, evaluation, report_data, record, Predictions.of(model, scored))
 
 
 def read_data(settings: TrainSettings, report: Reporter) -> tuple[Splits, Description]:
@@ -131,21 +129,21 @@ def _cross_validates(model: Model, splits: Splits, settings: TrainSettings) -> b
 
 
 def _fit(
-    model: Model, splits: Splits, data: Description, settings: TrainSettings, around: Surroundings, logger: Any
+    model: Model, splits: Splits, data: Description, settings: TrainSettings, context: RunContext, logger: Any
 ) -> tuple[Fitted, Splits]:
     """With the splits, which fine-tuning encodes anew. Lightning is imported before the clock starts."""
     options = loss_options(settings, model, splits.train)
     if settings.fit.kind == "exact":
-        start, fitted = time.perf_counter(), fit_exact(model, splits, options, settings, around)
+        start, fitted = time.perf_counter(), fit_exact(model, splits, options, settings, context)
     elif settings.fit.kind == "sgd":
         from manyheads.pipeline.fits.sgd import fit_sgd
 
-        start, fitted = time.perf_counter(), fit_sgd(model, splits, options, settings, around, logger)
+        start, fitted = time.perf_counter(), fit_sgd(model, splits, options, settings, context, logger)
     else:
         from manyheads.pipeline.fits.finetune import fit_finetune
 
         start = time.perf_counter()
-        fitted, splits = fit_finetune(model, splits, data.tables, options, settings, around, logger)
+        fitted, splits = fit_finetune(model, splits, data.tables, options, settings, context, logger)
     fitted.details = {"kind": settings.fit.kind, "seconds": time.perf_counter() - start} | fitted.details
     return fitted, splits
 

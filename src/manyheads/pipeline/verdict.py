@@ -9,15 +9,15 @@ _FEW_ROWS = 10  # for each class
 
 
 def verdict(figures: dict[str, Any], metrics: dict[str, Any]) -> str | None:
-    if not (said := shortfall(figures, metrics)):
+    if not (message := shortfall(figures, metrics)):
         return None
     is_lopsided = figures["baseline"].get("accuracy", 0) > 1.2 / len(metrics["classes"]) and (
         _knows_something(figures) or figures["balanced_accuracy"] > 1 / len(metrics["classes"]) + 0.2
     )
     if is_lopsided:
         better = "ROC AUC, and choose a threshold" if "roc_auc" in figures else "balanced accuracy or log loss"
-        return f"{said} One class is so common that accuracy says little; judge by {better}."
-    return f"{said} {_cause(metrics)}"
+        return f"{message} One class is so common that accuracy says little; judge by {better}."
+    return f"{message} {_cause(metrics)}"
 
 
 def shortfall(figures: dict[str, Any], metrics: dict[str, Any]) -> str | None:

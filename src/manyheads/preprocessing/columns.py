@@ -39,7 +39,7 @@ class Encoded(NamedTuple):
     findings: list[Finding]
 
 
-class Encoder(Protocol):
+class ColumnEncoder(Protocol):
     has_telling_names: ClassVar[bool]  # of its features, so that their weights are worth a look
 
     @property

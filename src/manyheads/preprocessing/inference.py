@@ -14,9 +14,9 @@ from manyheads.io.table import Column
 from manyheads.preprocessing.cells import Parsed, folded, is_plain, is_text
 from manyheads.preprocessing.columns import (
     Categories,
+    ColumnEncoder,
     Date,
     Duration,
-    Encoder,
     Number,
     Vector,
     categories_of,
@@ -34,15 +34,15 @@ _IDENTIFIER_NAME = re.compile(
 )
 _FEWEST_MISSING_TO_MARK, _MANY_VALUES = 10, 20
 _ROUNDING = 1e-12  # of a value, within which another is the same
-# A value is wild beyond so many times the upper quartile of the distances from the median. For normal values that
-# is 9 deviations. The bounds lie so many deviations outside the values that are not wild.
-_WILD, _MARGIN = 8, 2
+# A value is an outlier beyond so many times the upper quartile of the distances from the median. For normal values that
+# is 9 deviations. The bounds lie so many deviations outside the other values.
+_OUTLIER, _MARGIN = 8, 2
 
 # Long phrases are text even if they repeat, unless there are so few different ones.
 _LONG_PHRASE, _MOST_PHRASES = 5, 50
 _SAMPLE_ROWS = 1000
 
-Verdict = tuple[Encoder | None, str]
+Verdict = tuple[ColumnEncoder | None, str]
 EncoderFor = Callable[[str], Any]  # the pretrained encoder of "text" or of "image", or None
 
 
@@ -65,7 +65,7 @@ def infer_feature(column: Column, marks: DecimalMarks, asked: str | None, encode
     return plain, outcome
 
 
-def _is_free_text(column: Column, plain: Encoder | None) -> bool:
+def _is_free_text(column: Column, plain: ColumnEncoder | None) -> bool:
     different = len(column.cells.unique())
     # "Support ticket no 1000" is an identifier, whose digits would leak the label of a file that is sorted by it.
     sample = column.cells[:: 1 + len(column) // _SAMPLE_ROWS]
@@ -165,18 +165,18 @@ def _scaled(kind: type[Number], column: Column, parsed: Parsed, **spelling: Any)
     mean, scale, bounds = median, 1.0, (median, median)
     if len(varying):
         reach = float(np.quantile(varying, 0.75, method="lower"))
-        tame = (present[distances / _WILD <= reach] - median) / reach  # in which unit squares cannot overflow
-        low, high = tame.min() - _MARGIN * tame.std(), tame.max() + _MARGIN * tame.std()
+        inliers = (present[distances / _OUTLIER <= reach] - median) / reach  # in which unit squares cannot overflow
+        low, high = inliers.min() - _MARGIN * inliers.std(), inliers.max() + _MARGIN * inliers.std()
         bounds = (float(median + reach * low), float(median + reach * high))
         held = (present.clip(*bounds) - median) / reach
         mean, scale = median + reach * float(held.mean()), reach * float(held.std())
     size = float(np.median(np.abs(present[present != 0]))) if present.any() else 0.0
     seen, marks_missing = (float(present.min()), float(present.max())), missing >= _FEWEST_MISSING_TO_MARK
     encoder = kind(column.name, mean, scale, size, marks_missing, bounds, seen, bool(parsed.stray.any()), **spelling)
-    wild = int(((present < bounds[0]) | (present > bounds[1])).sum()) if len(varying) else 0
+    outliers = int(((present < bounds[0]) | (present > bounds[1])).sum()) if len(varying) else 0
     remarks = [encoder.kind + (f" in {encoder.unit}" if encoder.unit else "")]
     remarks += [f"{missing:,} missing filled with the mean"] if missing else []
-    return encoder, ", ".join(remarks + ([f"{wild:,} far out held to a bound"] if wild else []))
+    return encoder, ", ".join(remarks + ([f"{outliers:,} far out held to a bound"] if outliers else []))
 
 
 def _categories(column: Column, is_picked: bool) -> Verdict:

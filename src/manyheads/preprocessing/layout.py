@@ -17,7 +17,7 @@ from manyheads.io.options import ParseOptions
 from manyheads.io.table import MISSING, Source, Table
 from manyheads.io.tables import read_batches
 from manyheads.preprocessing.cells import empty_rows
-from manyheads.preprocessing.columns import Encoder, Number
+from manyheads.preprocessing.columns import ColumnEncoder, Number
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,9 @@ class Layout:
         numbers_are_names = isinstance(rows, pd.DataFrame) and set(features) <= set(table.names)
         return _named(table, [features]) if is_numbered and not numbers_are_names else table
 
-    def read(self, path: Path, options: ParseOptions, columns: list[Encoder], others: Sequence[str]) -> Iterator[Table]:
+    def read(
+        self, path: Path, options: ParseOptions, columns: list[ColumnEncoder], others: Sequence[str]
+    ) -> Iterator[Table]:
         """A file's rows in batches. What the options leave open is as it was in training."""
         features = [encoder.name for encoder in columns]
         required = [*features, *others] if self.header else []
@@ -67,7 +69,7 @@ class Layout:
                 _refuse_a_header(table, columns)
             yield table
 
-    def _names_in_a_folder(self, columns: list[Encoder], path: Path) -> list[str]:
+    def _names_in_a_folder(self, columns: list[ColumnEncoder], path: Path) -> list[str]:
         if [column.kind for column in columns] != ["image"]:
             features = listed([column.name for column in columns])
             raise InputError(f"{path} holds only images, and the model reads the columns {features}. Give a table.")
@@ -87,7 +89,7 @@ def _named(table: Table, orders: list[list[str]]) -> Table:
     raise InputError(f"{table.source.name} has {len(table.names)} unnamed columns; give {counts}, in training's order.")
 
 
-def _refuse_a_header(table: Table, columns: list[Encoder]) -> None:
+def _refuse_a_header(table: Table, columns: list[ColumnEncoder]) -> None:
     first = dict(zip(table.names, (cells[0].as_py().strip() for cells in table.cells), strict=True))
     over_numbers = [first[encoder.name] for encoder in columns if type(encoder) is Number]
     are_words = over_numbers and not any(is_number(cell) or cell.casefold() in MISSING for cell in over_numbers)

@@ -16,7 +16,7 @@ from manyheads.io.options import ParseOptions
 from manyheads.io.table import Table
 from manyheads.matrix import Matrix
 from manyheads.preprocessing.cells import Findings
-from manyheads.preprocessing.columns import Categories, Date, Duration, Encoder, Number, Vector
+from manyheads.preprocessing.columns import Categories, ColumnEncoder, Date, Duration, Number, Vector
 from manyheads.preprocessing.embedded import Embedded, EmbeddedImage, EmbeddedText
 from manyheads.preprocessing.inference import EncoderFor, infer_feature
 from manyheads.preprocessing.inputs import PLAIN_BLOCK, Inputs
@@ -34,7 +34,7 @@ _MOST_DENSE_CATEGORIES = 256
 @dataclass(frozen=True)
 class Schema(Inputs):
     kind: ClassVar[str] = "table"
-    columns: list[Encoder]  # in the order of their features
+    columns: list[ColumnEncoder]  # in the order of their features
     layout: Layout
     profile: Profile | None = field(default=None, compare=False)  # of the training rows; format 1 has none
 
@@ -80,7 +80,7 @@ class Schema(Inputs):
     def encoders(self) -> dict[str, Any]:
         return {column.kind: column.encoder for column in self.columns if isinstance(column, Embedded)}
 
-    def spans(self) -> list[tuple[Encoder, slice]]:
+    def spans(self) -> list[tuple[ColumnEncoder, slice]]:
         """Each column with its features."""
         ends = accumulate(column.width for column in self.columns)
         return [(column, slice(end - column.width, end)) for column, end in zip(self.columns, ends, strict=True)]
@@ -160,7 +160,7 @@ class Schema(Inputs):
             yield self._features(table, encoders, indices, findings), table
         findings.warn()
 
-    def _features(self, table: Table, encoders: list[Encoder], indices: list[int], findings: Findings) -> Matrix:
+    def _features(self, table: Table, encoders: list[ColumnEncoder], indices: list[int], findings: Findings) -> Matrix:
         def parts() -> Iterator[Any]:
             for encoder, index in zip(encoders, indices, strict=True):
                 encoded = encoder.encode(table.column(index))

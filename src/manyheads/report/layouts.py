@@ -13,7 +13,7 @@ _LARGEST_MATRIX, _MOST_PAIRS = 12, 10
 
 
 @dataclass(frozen=True)
-class Layout:
+class ReportLayout:
     singular: str
     plural: str
     tiles: tuple[str, ...]  # the figures at the top of the page; the first is the headline
@@ -55,7 +55,7 @@ def _label_mistake(labels: list[str], label: int, predicted: int) -> tuple[str, 
     return (absent, present) if predicted else (present, absent)
 
 
-_CLASSES = Layout(
+_CLASSES = ReportLayout(
     singular="class",
     plural="classes",
     tiles=("accuracy", "balanced_accuracy", "macro_f1", "log_loss"),
@@ -68,7 +68,7 @@ _CLASSES = Layout(
     confusion_table=_class_confusion,
     mistake=_class_mistake,
 )
-_LABELS = Layout(
+_LABELS = ReportLayout(
     singular="label",
     plural="labels",
     tiles=("macro_f1", "micro_f1", "mean_average_precision", "log_loss"),

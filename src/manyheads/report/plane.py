@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from manyheads.pipeline.exhibits import Plane
+from manyheads.pipeline.report_data import Plane
 from manyheads.report.style import INK, MUTED, PALETTE, short
 
 _NOBODY = "#4a545e"

@@ -8,15 +8,15 @@ from torch import Tensor
 
 from manyheads.atomic import atomically
 from manyheads.metrics.base import Evaluation
-from manyheads.pipeline.exhibits import Exhibits, Mistake
+from manyheads.pipeline.report_data import Mistake, ReportData
 from manyheads.pipeline.result import Result
 from manyheads.preprocessing.inputs import PixelInputs, TokenInputs
 from manyheads.report import cuts, figures, insides
 from manyheads.report.pages import rendered, write_page
 from manyheads.report.plane import plane_figure
-from manyheads.report.record import METHOD_NAMES, Record, shown
 from manyheads.report.strongest import strongest_weights
 from manyheads.report.style import as_png, as_svg, short, styled
+from manyheads.report.view import METHOD_NAMES, RunView, shown
 
 _MOST_TABLE_ROWS = 1_000
 _PICTURE_FILES = {"confusion": "confusion_matrix.png", "regions": "decision_regions.png"}
@@ -34,46 +34,46 @@ class RunPage(NamedTuple):
 
 
 def run_page(result: Result) -> RunPage:
-    record, exhibits = Record(result), result.exhibits
-    content: dict[str, Any] = {"record": record, "metrics": result.metrics, "shown": shown}
+    view, report_data = RunView(result), result.report_data
+    content: dict[str, Any] = {"view": view, "metrics": result.metrics, "shown": shown}
     content["weights"] = strongest_weights(result.model)
     if result.evaluation:
         content["result"] = measured = result.evaluation.figures
-        content["per_class"] = _per_class(record, measured)
-        content["mistakes"] = [_mistake(record, mistake) for mistake in exhibits.mistakes]
-    if exhibits.context is not None:
-        content["prompt"] = _words(record, exhibits.context)
+        content["per_class"] = _per_class(view, measured)
+        content["mistakes"] = [_mistake(view, mistake) for mistake in report_data.mistakes]
+    if report_data.context is not None:
+        content["prompt"] = _words(view, report_data.context)
     with styled():
-        drawn = _figures(record, exhibits)
+        drawn = _figures(view, report_data)
         pictures = {file: as_png(drawn[name]) for name, file in _PICTURE_FILES.items() if name in drawn}
         svg = {name: as_svg(figure) for name, figure in drawn.items()}
     return RunPage(rendered("run.html", svg=svg, **content), pictures)
 
 
-def _figures(record: Record, exhibits: Exhibits) -> dict[str, Figure]:
-    metrics, model, fit, drawn = record.metrics, record.model, record.metrics.get("fit", {}), {}
-    if record.evaluation:
-        measured = record.evaluation.figures
+def _figures(view: RunView, report_data: ReportData) -> dict[str, Figure]:
+    metrics, model, fit, drawn = view.metrics, view.model, view.metrics.get("fit", {}), {}
+    if view.evaluation:
+        measured = view.evaluation.figures
         if "confusion_matrix" in measured:
-            drawn["confusion"] = record.layout.confusion_figure(measured["confusion_matrix"], record.classes)
+            drawn["confusion"] = view.layout.confusion_figure(measured["confusion_matrix"], view.classes)
         drawn["reliability"] = figures.reliability_figure(metrics.get("test_before_calibration"), measured)
-        drawn |= _figures_of_cuts(record, record.evaluation)
+        drawn |= _figures_of_cuts(view, view.evaluation)
     if len(fit.get("penalties", [])) > 1 and min(fit["penalties"]) > 0:
         drawn["path"] = figures.path_figure(fit["penalties"], fit["log_losses"], metrics["l2"])
     if fit.get("history"):
         drawn["learning"] = figures.learning_figure(fit["history"], fit["kept_epoch"])
-    if exhibits.plane:
+    if report_data.plane:
         title = METHOD_NAMES.get(metrics["method"], metrics["method"])
-        drawn["regions"] = plane_figure(exhibits.plane, record.classes, title)
+        drawn["regions"] = plane_figure(report_data.plane, view.classes, title)
     if isinstance(model.inputs, PixelInputs) and not model.backbone:
         prototypes = model.head.predictor().class_prototypes()
-        drawn["weights"] = insides.weights_figure(prototypes, model.inputs.shape, record.classes)
-    if exhibits.next_word is not None:
-        drawn["temperatures"] = insides.temperature_figure(exhibits.next_word, record.classes)
+        drawn["weights"] = insides.weights_figure(prototypes, model.inputs.shape, view.classes)
+    if report_data.next_word is not None:
+        drawn["temperatures"] = insides.temperature_figure(report_data.next_word, view.classes)
     return drawn
 
 
-def _figures_of_cuts(record: Record, evaluation: Evaluation) -> dict[str, Figure]:
+def _figures_of_cuts(view: RunView, evaluation: Evaluation) -> dict[str, Figure]:
     measured, drawn = evaluation.figures, {}
     if measured["accuracy"] < 1:
         drawn["answered"] = cuts.answered_figure(evaluation.answered_curve, measured)
@@ -82,33 +82,33 @@ def _figures_of_cuts(record: Record, evaluation: Evaluation) -> dict[str, Figure
         drawn["roc"] = cuts.roc_figure(evaluation.roc_curve, measured, positive)
         drawn["positive_class"] = cuts.positive_class_figure(curve, measured, positive)
     elif evaluation.curves:
-        details = (record.classes, measured["per_class"], record.metrics["thresholds"])
+        details = (view.classes, measured["per_class"], view.metrics["thresholds"])
         drawn["precision_recall"] = cuts.precision_recall_figure(evaluation.curves, *details)
     return drawn
 
 
-def _per_class(record: Record, measured: dict[str, Any]) -> list[dict[str, Any]]:
+def _per_class(view: RunView, measured: dict[str, Any]) -> list[dict[str, Any]]:
     """Of many classes, the weakest come first. Those that never came up are left out."""
-    columns = measured["per_class"] | {"name": record.classes}
-    columns |= {"threshold": record.metrics["thresholds"]} if "thresholds" in record.metrics else {}
+    columns = measured["per_class"] | {"name": view.classes}
+    columns |= {"threshold": view.metrics["thresholds"]} if "thresholds" in view.metrics else {}
     rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
     if len(rows) > 12:
         rows = sorted((row for row in rows if row["support"]), key=lambda row: (row["f1"], -row["support"]))
     return rows[:_MOST_TABLE_ROWS]
 
 
-def _mistake(record: Record, mistake: Mistake) -> dict[str, Any]:
-    inputs, told = record.model.inputs, mistake._asdict()
-    told["content"] = [(short(name, 40), short(cell, 200)) for name, cell in mistake.content if cell]
-    told["true"], told["predicted"] = record.layout.mistake(record.classes, mistake.true, mistake.predicted)
-    told["photo"] = mistake.photo and insides.photo_url(mistake.photo)
+def _mistake(view: RunView, mistake: Mistake) -> dict[str, Any]:
+    inputs, entry = view.model.inputs, mistake._asdict()
+    entry["content"] = [(short(name, 40), short(cell, 200)) for name, cell in mistake.content if cell]
+    entry["true"], entry["predicted"] = view.layout.mistake(view.classes, mistake.true, mistake.predicted)
+    entry["photo"] = mistake.photo and insides.photo_url(mistake.photo)
     if mistake.features is not None and isinstance(inputs, PixelInputs):
-        told["picture"] = insides.picture_url(mistake.features, inputs.shape)
+        entry["picture"] = insides.picture_url(mistake.features, inputs.shape)
     if mistake.features is not None and isinstance(inputs, TokenInputs):
-        context = _words(record, mistake.features)
-        told["where"] = f"after “{context}”" if context else "at the start"
-    return told
+        context = _words(view, mistake.features)
+        entry["where"] = f"after “{context}”" if context else "at the start"
+    return entry
 
 
-def _words(record: Record, tokens: Tensor) -> str:
-    return " ".join(record.classes[token] for token in tokens.tolist()).lstrip(". ")
+def _words(view: RunView, tokens: Tensor) -> str:
+    return " ".join(view.classes[token] for token in tokens.tolist()).lstrip(". ")

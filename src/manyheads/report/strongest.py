@@ -24,12 +24,12 @@ def strongest_weights(model: Model) -> list[Weight]:
         return []
     classes = list(range(len(model.classes))) if model.positive_index is None else [model.positive_index]
     weights = model.head.predictor(Calibration()).class_prototypes()[classes].float().cpu().numpy()
-    sway = np.abs(weights) * (1 if profile is None else profile.deviation.astype(np.float32))
+    effect = np.abs(weights) * (1 if profile is None else profile.deviation.astype(np.float32))
     for column, span in getattr(model.inputs, "spans", list)():
-        sway[:, span] *= column.has_telling_names
+        effect[:, span] *= column.has_telling_names
     # Each feature stands once, for the class that it sways most.
-    features = [feature for feature in np.argsort(-sway.max(0), kind="stable")[:_MOST] if sway[:, feature].any()]
-    chosen = [(int(sway[:, feature].argmax()), feature) for feature in features]
+    features = [feature for feature in np.argsort(-effect.max(0), kind="stable")[:_MOST] if effect[:, feature].any()]
+    chosen = [(int(effect[:, feature].argmax()), feature) for feature in features]
     longest = max((abs(weights[place]) for place in chosen), default=1)
     return [
         Weight(

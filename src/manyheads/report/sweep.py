@@ -11,15 +11,15 @@ import pyarrow as pa
 from manyheads.io.output import table_writer
 from manyheads.report.console import console, plain, table
 from manyheads.report.pages import rendered, write_page
-from manyheads.report.record import FIGURE_NAMES, shown
 from manyheads.report.shared_rows import shared_log_losses
 from manyheads.report.style import data_url
+from manyheads.report.view import FIGURE_NAMES, shown
 
 _MOST_PICTURES = 12
 
 
 @dataclass
-class Job:
+class SweepJob:
     folder: Path
     settings: dict[str, str]  # of the swept keys
     metrics: dict[str, Any] | None
@@ -35,7 +35,7 @@ class Group:
     """The finished jobs that differ only in their seed."""
 
     settings: dict[str, str]
-    jobs: list[Job]
+    jobs: list[SweepJob]
 
     def spread(self, part: str, figure: str) -> tuple[float | None, float | None]:
         """The mean and the standard deviation, as far as there are values for them."""
@@ -49,7 +49,7 @@ class Group:
         return next((loss for loss in losses if loss is not None), math.inf)
 
 
-def report_sweep(jobs: list[Job], folder: Path) -> None:
+def report_sweep(jobs: list[SweepJob], folder: Path) -> None:
     groups: dict[str, Group] = {}
     for job in jobs:
         settings = {key: value for key, value in job.settings.items() if key != "seed"}
@@ -113,7 +113,7 @@ def _table(groups: list[Group]) -> list[list[str]]:
     ]
 
 
-def _write_csv(groups: list[Group], failed: list[Job], path: Path) -> None:
+def _write_csv(groups: list[Group], failed: list[SweepJob], path: Path) -> None:
     columns: dict[str, list[Any]] = {key: [group.settings[key] for group in groups] for key in groups[0].settings}
     columns["runs"] = [len(group.jobs) for group in groups]
     columns["failed"] = [sum(group.settings.items() <= job.settings.items() for job in failed) for group in groups]

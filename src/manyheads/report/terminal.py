@@ -9,28 +9,28 @@ from rich.text import Text
 
 from manyheads.pipeline.result import Result
 from manyheads.report.console import console, plain, table
-from manyheads.report.record import FIGURE_NAMES, Record, shown
+from manyheads.report.view import FIGURE_NAMES, RunView, shown
 
 _MOST_LINES = 30
 
 
 def print_summary(result: Result, screen: Console) -> None:
-    record, metrics = Record(result), result.metrics
-    screen.print(plain(record.title[0].upper() + record.title[1:]), style="bold")
+    view, metrics = RunView(result), result.metrics
+    screen.print(plain(view.title[0].upper() + view.title[1:]), style="bold")
     if metrics["verdict"]:
         screen.print(plain(metrics["verdict"]), style="bold yellow")
-    screen.print(_pairs(record.facts.items()))
+    screen.print(_pairs(view.facts.items()))
     for note in metrics["notes"]:
         screen.print(plain(note))
     if columns := list(metrics.get("columns", {}).items()):
         if len(columns) > _MOST_LINES:  # those that were left out matter most
             columns = sorted(columns, key=lambda column: not column[1].startswith("left out"))
         screen.print("", table([("Column", "Became"), *_first(columns)], left=2))
-    if record.evaluation:
-        screen.print("", table(record.figure_table))
-        (header, *rows), text_columns = record.layout.confusion_table(record.classes, record.evaluation.figures)
+    if view.evaluation:
+        screen.print("", table(view.figure_table))
+        (header, *rows), text_columns = view.layout.confusion_table(view.classes, view.evaluation.figures)
         screen.print("", table([header, *_first(rows)], left=text_columns))
-    if moved := record.figures.get("moved_columns"):
+    if moved := view.figures.get("moved_columns"):
         screen.print("", table([("Moved far from training", ""), *_first(list(moved.items()))], left=2))
     for warning in metrics["warnings"]:
         screen.print(plain(f"Warning: {warning}"), style="yellow")
@@ -42,10 +42,10 @@ def summary(result: Result) -> str:
 
 
 def one_line(result: Result) -> str:
-    record = Record(result)
-    figure = record.layout.tiles[0]
-    value = shown(figure, record.evaluation.figures[figure]) if record.evaluation else "unmeasured"
-    return f"{record.title}, seed {result.metrics['seed']}: {record.stage} {FIGURE_NAMES[figure].lower()} {value}"
+    view = RunView(result)
+    figure = view.layout.tiles[0]
+    value = shown(figure, view.evaluation.figures[figure]) if view.evaluation else "unmeasured"
+    return f"{view.title}, seed {result.metrics['seed']}: {view.stage} {FIGURE_NAMES[figure].lower()} {value}"
 
 
 def _first(rows: Sequence[Sequence[object]]) -> list[Sequence[object]]:

@@ -72,8 +72,8 @@ def bound_from_slopes(
 
 
 def scaled_gradient_gain(objective: Objective, point: Point) -> float:
-    """The gain from moving each weight alone, if its column were curved as much as ordinary rows can curve it. A wild
-    value curves it far more, but only for a short way, so that Newton's own model sees nothing left behind it."""
+    """The gain from moving each weight alone, if its column were curved as much as ordinary rows can curve it. An
+    outlier curves it far more, but only for a short way, so that Newton's own model sees nothing left behind it."""
     slopes, bias_slopes = centred_slopes(objective, point)
     share, values = on_host(objective.target_share), _values_of_scores(objective, point)
     usual = torch.from_numpy(np.minimum(share, values)).to(objective.device)

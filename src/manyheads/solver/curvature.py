@@ -11,14 +11,14 @@ from torch import Tensor
 
 from manyheads.matrix import take_rows
 from manyheads.products import product
+from manyheads.solver.barrier import Barrier
 from manyheads.solver.blocks import DenseBlock
 from manyheads.solver.objective import Objective
-from manyheads.solver.walls import Walls
 
 _LEAST_TOTAL = 1e-20
 _LEAST_PROBABILITY = 1e-15  # so that no product of two is a denormal number, which is slow
 _MOST_OVERLAPS = 512  # classes
-_WILD_LEVERAGE = 10  # times the median, above which a row is drawn more often than its curvature asks
+_OUTLIER_LEVERAGE = 10  # times the median, above which a row is drawn more often than its curvature asks
 
 
 @dataclass
@@ -37,8 +37,8 @@ class Curvature:
 class CurvatureSampler:
     """Rides along with one evaluation. It draws about `draws` rows for each score, and may sum the variances too."""
 
-    def __init__(self, objective: Objective, draws: float, with_variance: bool, walls: Walls | None) -> None:
-        self._objective, self._draws, self._walls = objective, draws, walls
+    def __init__(self, objective: Objective, draws: float, with_variance: bool, barrier: Barrier | None) -> None:
+        self._objective, self._draws, self._barrier = objective, draws, barrier
         device, ranks = objective.device, objective.ranks
         self._sums = torch.zeros(objective.num_scores, objective.width + 1, dtype=objective.dtype, device=device)
         self._squares = torch.zeros_like(self._sums[:, 1:]) if with_variance else None
@@ -51,14 +51,14 @@ class CurvatureSampler:
         self._scores = torch.arange(objective.num_scores, device=device)
         self._drawn = [(self._rows[:0], self._scores[:0], self._sums[:0, 0], self._sums[:0, 0])]
         self._boost = None
-        if draws and walls and len(self._rows):
+        if draws and barrier and len(self._rows):
             leverage = objective.reader.leverage
-            self._boost = (leverage / (_WILD_LEVERAGE * leverage.median())).clamp_(min=1).to(objective.dtype)
+            self._boost = (leverage / (_OUTLIER_LEVERAGE * leverage.median())).clamp_(min=1).to(objective.dtype)
 
     def observe(self, block: DenseBlock, scores: Tensor) -> None:
         curvature = self._objective.loss.curvature(scores, block.target)
-        if self._walls:
-            curvature += self._walls.barrier(block, scores)
+        if self._barrier:
+            curvature += self._barrier.curvature(block, scores)
         if block.weight is not None:
             curvature *= block.weight
         block.add_weighted_rows(self._sums, curvature)

@@ -122,7 +122,7 @@ class Descent:
 
 
 def _shrink_factor(slope: np.ndarray, slope_after: np.ndarray, gain: np.ndarray) -> np.ndarray:
-    """How far along a step that overshot to try next. A smooth loss is like a parabola. A row with a wild value makes
+    """How far along a step that overshot to try next. A smooth loss is like a parabola. A row with an outlier makes
     a kink, which lies where the tangents at both ends meet; the parabola would stop far short of it."""
     parabola = slope / (slope + gain) / 2
     kink = (slope_after + gain) / (slope_after - slope)

@@ -16,7 +16,7 @@ from manyheads.solver.objective import Objective
 _MOST_AXES = 512
 _ROWS_PER_COLUMN, _FEWEST_ROWS = 4, 2048  # of the sample
 _MOST_REMEASURED_ROWS, _REMEASURED_SHARE = 2**17, 1 / 64  # the share is of the budget
-_WILD_DEVIATIONS = 16
+_OUTLIER_DEVIATIONS = 16
 _LEAST_EIGENVALUE = 1e-8  # of the correlations; below it, an axis is constant but for rounding
 _SPECTRUM_ROWS, _SPECTRUM_ENTRIES = 256, 2**22
 _NEARLY_ALWAYS = 0.95
@@ -57,7 +57,7 @@ class Directions:
             return
         scale = variance.rsqrt().nan_to_num_(posinf=0)
         sample = reader.read(reader.sample_rows(max(_FEWEST_ROWS, _ROWS_PER_COLUMN * width)))
-        standardised = ((sample - centre) * scale).nan_to_num_(0).clamp_(-_WILD_DEVIATIONS, _WILD_DEVIATIONS)
+        standardised = ((sample - centre) * scale).nan_to_num_(0).clamp_(-_OUTLIER_DEVIATIONS, _OUTLIER_DEVIATIONS)
         correlations = standardised.T @ standardised / objective.ranks.total(len(sample))
         objective.ranks.sum(correlations)
         values, vectors = torch.linalg.eigh(correlations)

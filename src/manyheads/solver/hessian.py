@@ -11,10 +11,10 @@ from manyheads.losses.tasks import EVERY
 from manyheads.matrix import Rows, take_rows
 from manyheads.memory import rows_within, slices
 from manyheads.products import product
+from manyheads.solver.barrier import Barrier
 from manyheads.solver.blocks import DenseBlock
 from manyheads.solver.objective import Objective
 from manyheads.solver.preconditioner import cholesky
-from manyheads.solver.walls import Walls
 
 _WORKING_BYTES = 2**23
 # The share of the diagonal that is added, for each parameter over each drawn row, for the directions a sample misses.
@@ -27,8 +27,8 @@ class HessianEstimator:
     z is a centred row with its 1. For a softmax, h is diag(p) − ppᵀ.
     """
 
-    def __init__(self, objective: Objective, draws: int, walls: Walls | None = None) -> None:
-        self._objective, self._draws, self._walls = objective, draws, walls
+    def __init__(self, objective: Objective, draws: int, barrier: Barrier | None = None) -> None:
+        self._objective, self._draws, self._barrier = objective, draws, barrier
         self._is_sampled = draws < objective.rows
         self._size = objective.width + 1
         group_size = objective.num_scores // objective.groups * self._size
@@ -42,9 +42,9 @@ class HessianEstimator:
         objective = self._objective
         curvature = objective.loss.curvature(scores, block.target)
         factors = scores.T.softmax(0).T if objective.loss.coupled else curvature
-        if self._walls:
-            barrier = self._walls.barrier(block, scores)
-            factors, curvature = factors + barrier, curvature + barrier
+        if self._barrier:
+            added = self._barrier.curvature(block, scores)
+            factors, curvature = factors + added, curvature + added
         rows, weight = self._draw(block, curvature) if self._is_sampled else (EVERY, block.weight)
         factors = take_rows(factors, rows)
         if weight is not None:

@@ -23,7 +23,7 @@ from manyheads.progress import Lines
 from manyheads.ranks import Ranks
 from manyheads.scored import labelled_rows
 from manyheads.solver.columns import MergedColumns
-from manyheads.solver.objective import Layout
+from manyheads.solver.objective import Setup
 from manyheads.solver.path import RegularizationPath, Solution
 from manyheads.solver.problem import Problem
 from manyheads.solver.progress import Reporter
@@ -150,7 +150,7 @@ class Job:
 
     def _problem(self, task: Task) -> Problem:
         return Problem(
-            self.features, task, Layout(self.head.out_features, self.head.bias is not None, self.ranks, self.budget)
+            self.features, task, Setup(self.head.out_features, self.head.bias is not None, self.ranks, self.budget)
         )
 
     def _trial_path(self, problem: Problem) -> RegularizationPath:

@@ -56,7 +56,7 @@ class History:
         """Each is (G, held, 1): the products of the held steps, or changes, with the newest change."""
         held = s_y.shape[1]
         curvature, square = s_y[:, newest, None], y_y[:, newest, None]
-        # A pair with no curvature, such as that of a step which was turned down, is given no say.
+        # A pair with no curvature, such as that of a step which was turned down, is ignored.
         usable = (curvature > 0) & (square > 0)
         reciprocal = np.divide(1, curvature, out=np.zeros_like(curvature), where=usable)
         np.divide(curvature, square, out=self._scale, where=usable)

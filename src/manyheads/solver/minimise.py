@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from manyheads.errors import InputError
+from manyheads.solver.barrier import Barrier
 from manyheads.solver.descent import Descent
 from manyheads.solver.hessian import HessianEstimator
 from manyheads.solver.objective import Objective
 from manyheads.solver.planner import Estimator, Planner
 from manyheads.solver.reader import evenly_spread
 from manyheads.solver.stopping import Goal, Status, StoppingRule
-from manyheads.solver.walls import Walls
 
 _FIRST_SPAN, _NEAR_SPAN, _SPAN_GROWTH = 3.0, 14.0, 1.5  # iterations that one preconditioner serves
 _HARD_AFTER = 50  # iterations
@@ -42,12 +42,12 @@ class Minimiser:
         self._objective, self._goal = objective, goal
         self._planner = Planner(objective)
         self._iteration = 0
-        self._walls: Walls | None = None  # once a descent has proved hard
+        self._barrier: Barrier | None = None  # once a descent has proved hard
 
     def run(self, start: Tensor | None, watch: Watcher, most: float = math.inf, iteration: int = 0) -> Outcome:
         """Descend in the lowest precision that gets there: from `start` if its value is at `most` so high, and
         otherwise from no weights. Iterations are counted on from `iteration`."""
-        objective, self._watch, self._iteration, self._walls = self._objective, watch, iteration, None
+        objective, self._watch, self._iteration, self._barrier = self._objective, watch, iteration, None
         if parts := objective.parts():
             return self._run_in_parts(parts, start)
         objective.allow_tf32()
@@ -77,7 +77,7 @@ class Minimiser:
     def _start_at(self, start: Tensor | None) -> Descent:
         objective, is_cold = self._objective, start is None
         span = _FIRST_SPAN if is_cold else _NEAR_SPAN
-        estimator = self._planner.estimator(span, is_damped=is_cold, at_start=is_cold, walls=self._walls)
+        estimator = self._planner.estimator(span, is_damped=is_cold, at_start=is_cold, barrier=self._barrier)
         point = objective.evaluate(objective.start() if start is None else start.to(objective.dtype), estimator.observe)
         if not math.isfinite(point.value.sum() + float(point.gradient.square().sum())):
             self._check_features()
@@ -107,7 +107,7 @@ class Minimiser:
         if outcome.status != "converged" or sample.dtype != objective.dtype:
             return None
         point = objective.evaluate(outcome.at)
-        # Wild rows that the sample missed can make its optimum a poor start.
+        # Outliers that the sample missed can make its optimum a poor start.
         if not point.value.sum() <= 2 * outcome.value:
             return None
         estimator = HessianEstimator(sample, sample.rows)
@@ -123,7 +123,7 @@ class Minimiser:
             if status or self._iteration >= self._goal.max_iterations:
                 status = status or "out of iterations"
                 return Outcome(descent.point.at, descent.value, rule.gap, status, self._iteration)
-            if not self._walls and (descent.is_blocked or self._iteration >= _HARD_AFTER):
+            if not self._barrier and (descent.is_blocked or self._iteration >= _HARD_AFTER):
                 descent, rule = self._try_harder(descent), StoppingRule(objective, self._goal)
 
             estimator = None
@@ -132,14 +132,14 @@ class Minimiser:
                 span = max(span, min(longer, planner.longest_span))
                 estimator = self._estimator(span, descent)
             descent.step(self._goal.negligible * descent.value / objective.groups, estimator)
-            if self._walls and estimator and descent.was_refused and objective.groups > 1:
+            if self._barrier and estimator and descent.was_refused and objective.groups > 1:
                 descent.rebuild(self._estimator(span, descent))  # for the groups that stayed where they were
             self._iteration += 1
 
     def _try_harder(self, descent: Descent) -> Descent:
-        """From here on, the preconditioner may cost more, and heeds wild rows. Those need float64."""
-        self._walls = Walls(self._objective, descent.left_to_gain)
-        if self._walls.exist:
+        """From here on, the preconditioner may cost more, and heeds outliers. Those need float64."""
+        self._barrier = Barrier(self._objective, descent.left_to_gain)
+        if self._barrier.has_rows:
             self._objective.use_float64()
         return self._start_at(descent.point.at)
 
@@ -148,13 +148,13 @@ class Minimiser:
         if descent.is_near and not descent.is_trusted:
             return descent.age >= min(1, lifetime - 1)
         near_enough = self._goal.tol * descent.value / 10
-        ends_soon = descent.is_near and not self._walls and rule.will_reach(near_enough, lifetime)
+        ends_soon = descent.is_near and not self._barrier and rule.will_reach(near_enough, lifetime)
         return descent.age + 1 >= lifetime and not ends_soon
 
     def _estimator(self, span: float, descent: Descent) -> Estimator:
-        if self._walls:
-            self._walls.follow(descent.left_to_gain)
-        return self._planner.estimator(span, is_damped=not descent.is_near, walls=self._walls)
+        if self._barrier:
+            self._barrier.follow(descent.left_to_gain)
+        return self._planner.estimator(span, is_damped=not descent.is_near, barrier=self._barrier)
 
     def _check_features(self) -> None:
         """Numbers that are not finite come from the features, or from an overflow that float64 may cure."""

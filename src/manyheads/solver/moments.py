@@ -1,4 +1,4 @@
-"""The centre and the variance of each column, as they would be without its wild values."""
+"""The centre and the variance of each column, as they would be without its outliers."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from manyheads.ranks import Ranks
 
 PIVOT_ROWS = 15
-_WILD = 30  # times the geometric mean of a column's deviations, which is 16 deviations of a normal distribution
+_OUTLIER = 30  # times the geometric mean of a column's deviations, which is 16 deviations of a normal distribution
 
 
 class Moments(NamedTuple):
@@ -26,13 +26,13 @@ def _pivot(sample: Tensor, ranks: Ranks) -> Tensor:
 
 def robust_moments(sample: Tensor, ranks: Ranks) -> Moments:
     """Deviations are taken from a median, and clipped. Those that are 0 do not set the scale, so the rare ones of a
-    one-hot column are not wild."""
+    one-hot column are no outliers."""
     middle = _pivot(sample, ranks)
     deviations = (sample - middle).nan_to_num_(0, 0, 0)
     sizes = deviations.abs()
     logs, count = (sizes + (sizes == 0)).log_().sum(0), sizes.sign().sum(0)
     ranks.sum(logs, count)
-    limit = _WILD * (logs / count.clamp(min=1)).exp()
+    limit = _OUTLIER * (logs / count.clamp(min=1)).exp()
     # In units of the limit, the squares cannot leave the range of float32.
     clipped = deviations.div_(limit).clamp_(-1, 1)
     sums = torch.stack([clipped.sum(0), clipped.square_().sum(0)]).double()

@@ -33,7 +33,7 @@ _ROUNDING_STEPS = 64
 Observer = Callable[[DenseBlock, Tensor], None]
 
 
-class Layout(NamedTuple):
+class Setup(NamedTuple):
     """What the solver must know of a head, and of the means that it has."""
 
     num_scores: int
@@ -52,11 +52,9 @@ class Point:
 class Objective:
     """`dtype` is the least precision to work in. A sample of another objective is in that one's coordinates."""
 
-    def __init__(
-        self, features: Matrix, task: Task, layout: Layout, dtype: torch.dtype, is_sample: bool = False
-    ) -> None:
+    def __init__(self, features: Matrix, task: Task, setup: Setup, dtype: torch.dtype, is_sample: bool = False) -> None:
         self.device, self.width = task.weight.device, features.width
-        self.num_scores, self.has_bias, self.ranks, self.budget = layout
+        self.num_scores, self.has_bias, self.ranks, self.budget = setup
         self.loss = cast(SolvableLoss, task.loss)
         self.groups = 1 if self.loss.coupled else self.num_scores
         self.l2, self.passes, self.use_tf32 = 0.0, 0, False
@@ -79,12 +77,12 @@ class Objective:
     def sample(self, rows: Tensor) -> "Objective | None":
         """The objective of some of the rows, in the same coordinates. None if they cannot stand for all."""
         task = replace(self.task, target=take_rows(self.task.target, rows), weight=self.task.weight[rows])
-        layout = Layout(self.num_scores, self.has_bias, self.ranks, self.budget)
+        setup = Setup(self.num_scores, self.has_bias, self.ranks, self.budget)
         features = self.reader.read(rows)
         is_finite = (features.values() if is_sparse(features) else features).isfinite().all()
         if self.ranks.total(not is_finite) or not self.ranks.total(task.weight.any()):
             return None
-        sample = Objective(Matrix(features), task, layout, self.dtype, is_sample=True)
+        sample = Objective(Matrix(features), task, setup, self.dtype, is_sample=True)
         sample.l2 = self.l2
         return None if len(sample.pinned) else sample
 

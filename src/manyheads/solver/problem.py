@@ -10,7 +10,7 @@ from manyheads.losses.rules import BinaryCrossEntropy, CrossEntropy
 from manyheads.losses.tasks import Task
 from manyheads.matrix import Matrix
 from manyheads.solver import one_logit
-from manyheads.solver.objective import Layout, Objective
+from manyheads.solver.objective import Objective, Setup
 from manyheads.solver.small import SmallObjective
 
 # A problem is small up to so many entries and multiplications in a product. Below the last, float64 costs no time.
@@ -30,32 +30,32 @@ class Problem:
     """Each solver's objective is built when it is first needed. A softmax of two classes is given to both as one
     logit, so `penalty` and `parameters` translate between the head's terms and the objectives'."""
 
-    def __init__(self, features: Matrix, task: Task, layout: Layout) -> None:
+    def __init__(self, features: Matrix, task: Task, setup: Setup) -> None:
         reduced = one_logit.as_one_logit(task)
         self._is_one_logit = reduced is not None
         self._features, self._task = features, task if reduced is None else reduced
-        self._layout = layout._replace(num_scores=1) if self._is_one_logit else layout
-        self.device, ranks = task.weight.device, layout.ranks
+        self._setup = setup._replace(num_scores=1) if self._is_one_logit else setup
+        self.device, ranks = task.weight.device, setup.ranks
 
         rows, scores = ranks.total(len(features)), self._task.width
         entries = ranks.total(features.row_entries * len(features))
-        work = max(entries * scores, _WEIGHT_COST * self._layout.num_scores * features.width)
+        work = max(entries * scores, _WEIGHT_COST * self._setup.num_scores * features.width)
         held = _NEWTON_FEATURE_COPIES * entries + _NEWTON_SCORE_COPIES * rows * scores
-        fits = held * torch.float64.itemsize <= layout.budget
+        fits = held * torch.float64.itemsize <= setup.budget
         self._is_small = entries <= _SMALL_ENTRIES and work <= _SMALL_PRODUCT and fits
         is_tiny = self._is_small and work <= _TINY_PRODUCT
         self._dtype = torch.float64 if is_tiny or ranks.total(features.table.dtype == torch.float64) else torch.float32
 
     @cached_property
     def objective(self) -> Objective:
-        return Objective(self._features, self._task, self._layout, self._dtype)
+        return Objective(self._features, self._task, self._setup, self._dtype)
 
     @cached_property
     def small(self) -> SmallObjective | None:
         """None unless the problem is small, and so plain that every score has a finite best bias."""
-        task, layout = self._task, self._layout
-        is_built_in = type(task.loss) in (CrossEntropy, BinaryCrossEntropy) and task.width == layout.num_scores
-        if not (self._is_small and is_built_in and layout.has_bias and layout.ranks.count == 1):
+        task, setup = self._task, self._setup
+        is_built_in = type(task.loss) in (CrossEntropy, BinaryCrossEntropy) and task.width == setup.num_scores
+        if not (self._is_small and is_built_in and setup.has_bias and setup.ranks.count == 1):
             return None
         if not (len(task) if task.is_unweighted else task.weight.any()):
             return None

@@ -61,7 +61,7 @@ class Reader:
 
     @cached_property
     def moments(self) -> Moments:
-        """Of all columns, after the shift. Those of the dense columns are from a sample, and ignore wild values."""
+        """Of all columns, after the shift. Those of the dense columns are from a sample, and ignore outliers."""
         rows = self.sample_rows(max(_FEWEST_SAMPLE_ROWS, _SAMPLE_ENTRIES // max(1, self.dense_width)))
         if not self.features.sparse:
             return robust_moments(self.read(rows), self._ranks)
@@ -80,7 +80,7 @@ class Reader:
     @cached_property
     def leverage(self) -> Tensor:
         """(N,): 1 + each row's squared distance from the centre, in deviations of the dense columns. A row with a
-        rare category or a wild value curves the objective far more than others, so a sample must not miss it."""
+        rare category or an outlier curves the objective far more than others, so a sample must not miss it."""
         if not self.dense_width:
             return torch.ones(len(self.features), dtype=self.dtype, device=self.device)
         centre, variance = (part[self.dense_columns] for part in self.moments)

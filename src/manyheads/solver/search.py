@@ -1,4 +1,4 @@
-"""`l2="auto"`: fit a ladder of penalties, and keep the one with the least log loss on held-out rows."""
+"""`l2="auto"`: fit a falling series of penalties, and keep the one with the least log loss on held-out rows."""
 
 import math
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ _GAIN, _RISE, _STEEP_RISE = 1e-3, 2e-3, 0.5
 _CLEAR_GAIN = 0.05  # over the first loss, after which no larger penalty is tried
 _LEAST_GAIN = 2e-4  # of the first loss, so that separable rows do not lead on for ever
 _LEAST_PENALTY = 3e-5  # times a column's variance, over the rows. Below it, only separable rows gain.
-_A_SAY = 0.1  # the variance that a direction gives the scores
+_LEAST_SCORE_VARIANCE = 0.1  # the variance that a direction gives the scores
 _HELD_BACK_GAIN = 0.005  # of the objective
 
 
@@ -65,16 +65,16 @@ def folded_rows(task: Task, ranks: Ranks, seed: int, groups: Tensor | None, fold
 
 def search_penalty(head: Head, whole: Objective, trials: Trials, given: list[float]) -> tuple[Search, Solution]:
     """The search, and one of its solutions at the chosen penalty. If penalties are `given`, just those are tried."""
-    ladder = _Ladder(head, whole, trials)
+    search = _PenaltySearch(head, whole, trials)
     for l2 in sorted(set(given), reverse=True):
-        ladder.judge(l2)
+        search.judge(l2)
     if not given:
-        ladder.walk_down()
-        ladder.walk_up()
-        ladder.refine()
-    penalties = sorted(ladder.losses, reverse=True)
-    losses = [ladder.losses[l2] for l2 in penalties]
-    return Search(penalties, losses, trials.folds, ladder.held_out.apart_from_other_rows()), ladder.best[0]
+        search.walk_down()
+        search.walk_up()
+        search.refine()
+    penalties = sorted(search.losses, reverse=True)
+    losses = [search.losses[l2] for l2 in penalties]
+    return Search(penalties, losses, trials.folds, search.held_out.apart_from_other_rows()), search.best[0]
 
 
 def typical_variance(objective: Objective) -> float:
@@ -84,7 +84,7 @@ def typical_variance(objective: Objective) -> float:
     return float(variance.mean() if objective.reader.features.sparse else variance.median()) if len(variance) else 1.0
 
 
-class _Ladder:
+class _PenaltySearch:
     """The penalties tried so far, with the best one's solutions and held-out scores.
 
     A penalty matters once it is less than the curvature of the loss: a column's variance times the share of rows in a
@@ -166,10 +166,10 @@ class _Ladder:
         return loss < least - max(_GAIN * loss, _LEAST_GAIN * next(iter(self.losses.values())))
 
     def _least_penalty(self, solution: Solution) -> float:
-        """It follows the scale of the smallest direction that has a say in the scores."""
+        """It follows the scale of the smallest direction that moves the scores."""
         variance = self._directions.variance
-        say = self._directions.squares(solution.weight) * variance
-        smallest = variance.where(say > _A_SAY, math.inf).min()
+        score_variance = self._directions.squares(solution.weight) * variance
+        smallest = variance.where(score_variance > _LEAST_SCORE_VARIANCE, math.inf).min()
         return _LEAST_PENALTY * min(float(smallest), self._small_variance) / self._whole.rows
 
     def _holds_back(self, solution: Solution) -> bool:

@@ -26,7 +26,7 @@ class DenseRows:
     def __init__(self, features: Tensor) -> None:
         values = features.numpy()
         few = values[:: max(1, len(values) // PIVOT_ROWS)]
-        self.shift = np.sort(few, 0)[len(few) // 2]  # a median, which a wild value cannot drag along
+        self.shift = np.sort(few, 0)[len(few) // 2]  # a median, which an outlier cannot drag along
         self.table = np.ones((len(values), values.shape[1] + 1), values.dtype)
         centred = np.subtract(values, self.shift, out=self.table[:, :-1])
         self.spread = dot(centred, centred) / len(values)

@@ -1,4 +1,4 @@
-"""How much say each block of a table's features gets under their one penalty.
+"""How far each block of a table's features is scaled under their one penalty.
 
 A text, an image and a vector are each a block, and all other columns together are one. A block that is scaled by s has
 the penalty l2/s², so the scales are chosen by held-out log loss, as l2 is. They are then folded into the weights.

@@ -16,7 +16,7 @@ from manyheads.losses.targets import LossOptions
 from manyheads.memory import MIB
 from manyheads.model import Model
 from manyheads.pipeline.fits.block_scales import Trial, best_scales, blocks_of, scale_of_each_feature, scaled
-from manyheads.pipeline.result import Fitted, Surroundings
+from manyheads.pipeline.result import Fitted, RunContext
 from manyheads.pipeline.settings import ExactSettings, TrainSettings
 from manyheads.preprocessing.profile import Profile
 from manyheads.ranks import Ranks
@@ -28,18 +28,18 @@ _VALIDATION_BY_FOLDS = {0: "from the validation file", 1: "held out, then fitted
 
 
 def fit_exact(
-    model: Model, splits: Splits, options: LossOptions, settings: TrainSettings, around: Surroundings
+    model: Model, splits: Splits, options: LossOptions, settings: TrainSettings, context: RunContext
 ) -> Fitted:
-    ranks = around.ranks
+    ranks = context.ranks
     if settings.trainer.devices != 1:
         message = "trainer.devices is for fit=sgd. To share an exact fit, start it with torchrun."
         warnings.warn(message, DataWarning, stacklevel=1)
     if settings.l2 == "auto" and blocks_of(model.inputs) and (splits.val or splits.folds is not None):
-        result, scales = _fit_in_blocks(model, splits, options, settings, around)
+        result, scales = _fit_in_blocks(model, splits, options, settings, context)
     else:
         # A list of one candidate, so that there are held-out scores.
         l2 = "auto" if settings.l2 == "auto" else [settings.l2]
-        result, scales = _fit(model, splits, l2, options, settings, around), {}
+        result, scales = _fit(model, splits, l2, options, settings, context), {}
     details = {name: getattr(result, name) for name in ("converged", "status", "iterations", "objective")}
     details |= {"block_scales": scales} if scales else {}
     if not (search := result.search):
@@ -53,9 +53,9 @@ def fit_exact(
 
 
 def _fit(
-    model: Model, splits: Splits, l2: Any, options: LossOptions, settings: TrainSettings, around: Surroundings
+    model: Model, splits: Splits, l2: Any, options: LossOptions, settings: TrainSettings, context: RunContext
 ) -> FitResult:
-    exact, ranks = settings.fit if isinstance(settings.fit, ExactSettings) else ExactSettings(), around.ranks
+    exact, ranks = settings.fit if isinstance(settings.fit, ExactSettings) else ExactSettings(), context.ranks
     train, val = _share(splits.train, ranks), splits.val and _share(splits.val, ranks)
     weighted: Any = options | {"sample_weight": train.weight}
     return fit(
@@ -69,21 +69,21 @@ def _fit(
         max_iterations=exact.max_iterations,
         memory_budget=None if exact.memory_mb is None else int(exact.memory_mb * MIB),
         distributed=ranks.count > 1,
-        progress=around.report if ranks.index == 0 else lambda _: None,
+        progress=context.report if ranks.index == 0 else lambda _: None,
         class_names=model.classes,
         **weighted,
     )
 
 
 def _fit_in_blocks(
-    model: Model, splits: Splits, options: LossOptions, settings: TrainSettings, around: Surroundings
+    model: Model, splits: Splits, options: LossOptions, settings: TrainSettings, context: RunContext
 ) -> tuple[FitResult, dict[str, float]]:
     def fit_scaled(scales: dict[str, float], near: float | None) -> FitResult:
         each = scale_of_each_feature(model.inputs, scales)
         train = replace(splits.train, features=scaled(splits.train.features, each))
         val = splits.val and replace(splits.val, features=scaled(splits.val.features, each))
         l2 = "auto" if near is None else [near * factor for factor in _NEAR_PENALTIES]
-        return _fit(model, replace(splits, train=train, val=val), l2, options, settings, around)
+        return _fit(model, replace(splits, train=train, val=val), l2, options, settings, context)
 
     def judge(scales: dict[str, float], near: float | None) -> Trial:
         with warnings.catch_warnings(action="ignore"):  # the last fit tells what there is to tell

@@ -17,7 +17,7 @@ from manyheads.model import Model
 from manyheads.pipeline.encoders import reporting
 from manyheads.pipeline.fits.exact import fit_exact
 from manyheads.pipeline.fits.gradient import module_settings, record_priors, run_trainer
-from manyheads.pipeline.result import Fitted, Surroundings
+from manyheads.pipeline.result import Fitted, RunContext
 from manyheads.pipeline.settings import SGDSettings, TrainSettings
 from manyheads.preprocessing.schema import Schema
 from manyheads.scored import Scored
@@ -34,7 +34,7 @@ def fit_finetune(
     tables: dict[str, Table],
     options: LossOptions,
     settings: TrainSettings,
-    around: Surroundings,
+    context: RunContext,
     logger: Any,
 ) -> tuple[Fitted, Splits]:
     """With the splits as the model that is kept encodes them. `tables` are those that the splits were drawn from."""
@@ -42,13 +42,13 @@ def fit_finetune(
     assert isinstance(tuning, SGDSettings)
     if not (isinstance(schema, Schema) and schema.encoders):
         raise InputError("fit=finetune trains an encoder, and this run has none. Give one with encoder=.")
-    if around.ranks.count > 1 or settings.trainer.devices > 1:
+    if context.ranks.count > 1 or settings.trainer.devices > 1:
         raise InputError("fit=finetune runs in one process. Start it without torchrun or trainer.devices.")
     if not parted.val:
         raise InputError("fit=finetune needs validation rows to compare with the probe, and this run has none.")
     raw = {name: _rows_of(split, tables.get(name, tables["train"])) for name, split in parted.parts.items()}
 
-    probe = fit_exact(model, parted, options, settings, around)
+    probe = fit_exact(model, parted, options, settings, context)
     probe_loss = _calibrated_log_loss(model, probe.held_out, parted.val)
     pretrained = {name: tensor.cpu().clone() for name, tensor in model.encoders.state_dict().items()}
     encoder_rate = settings.backbone.lr or min(_ENCODER_RATES[kind] for kind in schema.encoders)
@@ -58,10 +58,10 @@ def fit_finetune(
     module = ClassifierModule(model.head, EncodingBackbone(schema), l2=l2, backbone_lr=encoder_rate, **arguments)
     rows = {name: (parted.parts[name], raw[name]) for name in ("train", "val")}
     data = RawDataModule(schema, rows, tuning.batch_size or _BATCH_SIZE, settings.seed)
-    details = run_trainer(module.train(), data, settings.trainer.max_epochs or _EPOCHS, True, settings, around, logger)
+    details = run_trainer(module.train(), data, settings.trainer.max_epochs or _EPOCHS, True, settings, context, logger)
     record_priors(model.eval(), parted.train, options)
 
-    with reporting(model, around.report):
+    with reporting(model, context.report):
         val = replace(parted.val, features=schema.encode(raw["val"]))
         held_out = model.score(val.features, val.target, **options | {"sample_weight": val.weight})
         losses = {"probe_log_loss": probe_loss, "finetuned_log_loss": _calibrated_log_loss(model, held_out, val)}
@@ -75,7 +75,7 @@ def fit_finetune(
             model.inputs = tuned.inputs = schema.with_profile(tuned.train.features)
             return Fitted(probe.l2, details | losses | {"kept": "finetuned"}, held_out), tuned
     model.encoders.load_state_dict(pretrained)
-    probe = fit_exact(model, splits, options, settings, around)  # which can now have all training rows
+    probe = fit_exact(model, splits, options, settings, context)  # which can now have all training rows
     return replace(probe, details=details | probe.details | losses | {"kept": "probe"}), splits
 
 

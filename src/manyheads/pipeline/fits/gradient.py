@@ -23,7 +23,7 @@ from manyheads.model import Model
 from manyheads.pipeline.fits.lightning import placement, quiet_trainer, silence_lightning, silenced_lightning
 from manyheads.pipeline.folder import LAST_CHECKPOINT
 from manyheads.pipeline.nodes import bound, build
-from manyheads.pipeline.result import Surroundings
+from manyheads.pipeline.result import RunContext
 from manyheads.pipeline.settings import Node, SGDSettings, TrainSettings
 from manyheads.progress import Lines, Reporter
 from manyheads.ranks import Ranks
@@ -41,7 +41,7 @@ def run_trainer(
     epochs: int,
     validates: bool,
     settings: TrainSettings,
-    around: Surroundings,
+    context: RunContext,
     logger: Any,
 ) -> dict[str, Any]:
     """On the first rank, the module is left at its best epoch, and the course of training is returned."""
@@ -53,11 +53,11 @@ def run_trainer(
     with ExitStack() as stack:
         stack.enter_context(silenced_lightning())
         # The best epoch is kept in a checkpoint, so a run that has no folder borrows one.
-        folder = around.folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        folder = Path(around.ranks.gather(str(folder))[0])
-        where = placement(device, settings.trainer.devices, around.ranks, is_users_own)
+        folder = context.folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder = Path(context.ranks.gather(str(folder))[0])
+        where = placement(device, settings.trainer.devices, context.ranks, is_users_own)
         arguments = {"max_epochs": epochs, "logger": logger or False, **where}
-        trainer = _trainer(settings, sgd, arguments, folder, validates, around.report)
+        trainer = _trainer(settings, sgd, arguments, folder, validates, context.report)
         last = folder / LAST_CHECKPOINT
         resumed = _restore(module, last) if settings.resume and last.is_file() else None
         try:
@@ -66,7 +66,7 @@ def run_trainer(
                     trainer.fit(module, data, ckpt_path=last if resumed else None, weights_only=True)
         except SystemExit as stop:  # which is how Lightning ends on Ctrl-C and, with status 0, on SIGTERM
             raise KeyboardInterrupt from stop
-        if around.ranks.index > 0:
+        if context.ranks.index > 0:
             return {}
         module.to(device, dtype)
         history = kept = _restore(module, last)["history"]

@@ -9,7 +9,7 @@ from manyheads.heads.linear import first_parameter
 from manyheads.losses.targets import LossOptions
 from manyheads.model import Model
 from manyheads.pipeline.fits.gradient import module_settings, record_priors, run_trainer
-from manyheads.pipeline.result import Fitted, Surroundings
+from manyheads.pipeline.result import Fitted, RunContext
 from manyheads.pipeline.settings import SGDSettings, TrainSettings
 from manyheads.scored import Scored, ScoredRows
 from manyheads.training import ClassifierModule, SplitsDataModule
@@ -25,7 +25,7 @@ _TOTAL_STEPS = 1500
 
 
 def fit_sgd(
-    model: Model, splits: Splits, options: LossOptions, settings: TrainSettings, around: Surroundings, logger: Any
+    model: Model, splits: Splits, options: LossOptions, settings: TrainSettings, context: RunContext, logger: Any
 ) -> Fitted:
     sgd, train, head = settings.fit, splits.train, model.head
     assert isinstance(sgd, SGDSettings)
@@ -40,8 +40,8 @@ def fit_sgd(
     data = SplitsDataModule(
         train, splits.val, batch_size=batch_size, seed=settings.seed, dtype=dtype, folds=splits.folds
     )
-    details = run_trainer(module, data, epochs, bool(splits.val or folds), settings, around, logger)
-    if around.ranks.index > 0:
+    details = run_trainer(module, data, epochs, bool(splits.val or folds), settings, context, logger)
+    if context.ranks.index > 0:
         return Fitted(l2, {}, None)
 
     record_priors(model, train, options)

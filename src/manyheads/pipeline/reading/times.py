@@ -50,15 +50,15 @@ def warn_of_earlier_rows(training: Tensor, table: Table, name: str) -> None:
 
 def periods(splits: Splits, table: Table | None, name: Any) -> str:
     """The first and the last time of each split that was drawn, as the user spelled them."""
-    told = []
+    parts = []
     for part, split in splits.without_folds().parts.items():
         if split.times is not None:
             rows = torch.stack([split.times.argmin(), split.times.argmax()])
             ends = [f"{time:.10g}" for time in split.times[rows].tolist()]
             if table is not None and isinstance(name, str):
                 ends = text_of(table.subset(split.positions(rows).numpy()).columns([name])[0]).to_pylist()
-            told.append(f"{part} {' to '.join(ends)}")
-    return f"Split by time: {'; '.join(told)}."
+            parts.append(f"{part} {' to '.join(ends)}")
+    return f"Split by time: {'; '.join(parts)}."
 
 
 def _has_parts(times: np.ndarray) -> bool:

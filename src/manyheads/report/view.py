@@ -1,8 +1,8 @@
-"""The words in which a finished run is told."""
+"""A finished run as names, facts and tables of text."""
 
 from typing import TYPE_CHECKING
 
-from manyheads.report.layouts import LAYOUTS, Layout
+from manyheads.report.layouts import LAYOUTS, ReportLayout
 
 if TYPE_CHECKING:  # so that the end of a sweep does not wait for torchmetrics
     from manyheads.pipeline.result import Result
@@ -45,14 +45,14 @@ def shown(figure: str, value: float | None) -> str:
     return "" if value is None else f"{value:.2%}" if is_percentage else f"{value:.4f}"
 
 
-class Record:
+class RunView:
     def __init__(self, result: "Result") -> None:
         self.metrics, self.model, self.evaluation = result.metrics, result.model, result.evaluation
         self.classes = [str(name) for name in result.metrics["classes"]]
         self.figures = result.evaluation.figures if result.evaluation else {}
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> ReportLayout:
         return LAYOUTS[self.model.head.predictor_class.plural]
 
     @property

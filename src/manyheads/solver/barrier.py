@@ -1,4 +1,4 @@
-"""Rows with wild values, which act on a step as walls do.
+"""Rows with outliers, which block long steps.
 
 Such a row's scores move thousands of times as fast as the others'. Away from its border it has no curvature, so
 Newton's model cannot see it, and a step runs far across. As in an interior-point method, the preconditioner therefore
@@ -16,18 +16,18 @@ from manyheads.matrix import take_rows
 from manyheads.solver.blocks import DenseBlock
 from manyheads.solver.objective import Objective
 
-_WILD_LEVERAGE = 300  # times the median
+_OUTLIER_LEVERAGE = 300  # times the median
 _STRENGTH = 0.03  # over what is left to gain
 _LARGEST_CURVATURE = 0.25  # of the logistic loss
 
 
-class Walls:
+class Barrier:
     def __init__(self, objective: Objective, left_to_gain: np.ndarray) -> None:
         """`left_to_gain` is of each group."""
         self._objective, self._left_to_gain, leverage = objective, left_to_gain, objective.reader.leverage
-        self._is_wild = leverage > _WILD_LEVERAGE * leverage.median()
-        self._count = objective.ranks.total(self._is_wild.sum())
-        self.exist = self._count > 0
+        self._is_outlier = leverage > _OUTLIER_LEVERAGE * leverage.median()
+        self._count = objective.ranks.total(self._is_outlier.sum())
+        self.has_rows = self._count > 0
         self.follow(left_to_gain)
 
     def follow(self, left_to_gain: np.ndarray) -> None:
@@ -37,10 +37,10 @@ class Walls:
         strength = _STRENGTH * self._left_to_gain * objective.rows / math.sqrt(max(1, self._count))
         self._strength = torch.from_numpy(strength).to(objective.device).expand(objective.num_scores)
 
-    def barrier(self, block: DenseBlock, scores: Tensor) -> Tensor:
+    def curvature(self, block: DenseBlock, scores: Tensor) -> Tensor:
         """(n, m): the curvature to add. In a softmax, it is that between each class and the likeliest one."""
         distances = scores.amax(1, keepdim=True) - scores if self._objective.loss.coupled else scores.abs()
         distances.clamp_(min=1)
         # It need never be more than the curvature of a parabola that lies above the loss everywhere.
-        barrier = (block.by_row(self._strength) / distances).clamp_(max=_LARGEST_CURVATURE).div_(distances)
-        return barrier.where(take_rows(self._is_wild, block.rows)[:, None], 0).to(scores.dtype)
+        added = (block.by_row(self._strength) / distances).clamp_(max=_LARGEST_CURVATURE).div_(distances)
+        return added.where(take_rows(self._is_outlier, block.rows)[:, None], 0).to(scores.dtype)

@@ -55,9 +55,9 @@ class Mistake(NamedTuple):
     photo: Any  # a small Pillow image, of a table's first column of images
 
     @classmethod
-    def of(cls, model: Model, origins: Origins, position: int, features: Matrix, row: int, *told: Any) -> "Mistake":
-        """It is at `position` in its input, and in `row` of the `features`. The metrics have `told` the rest."""
-        true, predicted, confidence = told
+    def of(cls, model: Model, origins: Origins, position: int, features: Matrix, row: int, *outcome: Any) -> "Mistake":
+        """It is at `position` in its input, and in `row` of the `features`. The metrics give its `outcome`."""
+        true, predicted, confidence = outcome
         is_shown = isinstance(model.inputs, PixelInputs | TokenInputs)
         shown = features.take(slice(row, row + 1))[0].clone() if is_shown else None
         return cls(
@@ -72,14 +72,14 @@ class Mistake(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Exhibits:
+class ReportData:
     mistakes: list[Mistake]
     plane: Plane | None = None
     context: Tensor | None = None  # of a model of words: one row, and the log-probabilities of the word after it
     next_word: Tensor | None = None
 
     @classmethod
-    def of(cls, model: Model, train: Split, measured: tuple[ScoredSplit, Evaluation] | None) -> "Exhibits":
+    def of(cls, model: Model, train: Split, measured: tuple[ScoredSplit, Evaluation] | None) -> "ReportData":
         context = next_word = None
         if isinstance(model.inputs, TokenInputs):
             context = train.features.take(slice(2, 3))[0].clone()
@@ -100,8 +100,8 @@ def _photo(model: Model, origins: Origins, position: int) -> Any:
 def _mistakes(model: Model, rows: ScoredSplit, evaluation: Evaluation) -> list[Mistake]:
     split = rows.split
     return [
-        Mistake.of(model, rows.origins, int(split.positions(torch.tensor(row))), split.features, row, *told)
-        for row, *told in evaluation.mistakes
+        Mistake.of(model, rows.origins, int(split.positions(torch.tensor(row))), split.features, row, *outcome)
+        for row, *outcome in evaluation.mistakes
     ]
 
 
