@@ -17,7 +17,8 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d,
 from manyheads.devices import float64_device
 from manyheads.errors import ConvergenceWarning, InputError
 from manyheads.heads import METHODS
-from manyheads.heads.base import Head, read_scores
+from manyheads.heads.base import Head
+from manyheads.heads.reading import read_scores
 from manyheads.matrix import as_tensor
 from manyheads.model import Model
 from manyheads.preprocessing.inputs import ArrayInputs

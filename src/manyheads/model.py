@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from manyheads.devices import moved
 from manyheads.errors import InputError, listed
-from manyheads.heads.base import Head, block_rows, fitted_state, read_scores
+from manyheads.heads.base import Head
+from manyheads.heads.calibrated import fitted_state
 from manyheads.heads.fitted import Calibration
 from manyheads.heads.linear import first_parameter
 from manyheads.heads.predictor import Predictor
+from manyheads.heads.reading import block_rows, read_scores
 from manyheads.losses.targets import LossOptions
 from manyheads.matrix import Matrix, check_finite
 from manyheads.memory import slices, widened

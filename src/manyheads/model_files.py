@@ -14,7 +14,8 @@ from manyheads.atomic import atomically
 from manyheads.backbones import BACKBONES
 from manyheads.errors import InputError
 from manyheads.heads import HEADS
-from manyheads.heads.base import Head, fitted_state
+from manyheads.heads.base import Head
+from manyheads.heads.calibrated import fitted_state
 from manyheads.heads.linear import first_parameter, has_hooks, why_not_plain
 from manyheads.modes import evaluating
 from manyheads.preprocessing.inputs import Inputs, inputs_from_json

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from manyheads.errors import InputError, listed
-from manyheads.heads.base import Head, fitted_state
+from manyheads.heads.base import Head
+from manyheads.heads.calibrated import fitted_state
 from manyheads.scored import Scored, head_of, score_rows
 
 # A row that ties with the cut-off must stay in although another batch size rounds its score another way.

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from manyheads.devices import as_float64, float64_device
 from manyheads.errors import ConvergenceWarning, InputError
-from manyheads.heads.base import Head, block_rows, fitted_state, read_scores
+from manyheads.heads.base import Head
 from manyheads.heads.blocks import budget_of
+from manyheads.heads.calibrated import fitted_state
 from manyheads.heads.linear import first_parameter
+from manyheads.heads.reading import block_rows, read_scores
 from manyheads.matrix import Matrix, as_tensor
 from manyheads.memory import at_least_float32, slices
 

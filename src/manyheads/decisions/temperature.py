@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from manyheads.heads.base import Head, fitted_state
+from manyheads.heads.base import Head
+from manyheads.heads.calibrated import fitted_state
 from manyheads.heads.fitted import Calibration
 from manyheads.heads.predictor import Predictor
 from manyheads.scored import Scored, ScoredBlock, head_of, is_pinned, is_unseen, score_rows

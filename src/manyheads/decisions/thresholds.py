@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyheads.heads.base import Head, fitted_state
+from manyheads.heads.base import Head
+from manyheads.heads.calibrated import fitted_state
 from manyheads.heads.predictor import Predictor
 from manyheads.memory import rows_within, slices
 from manyheads.scored import Scored, head_of, score_rows

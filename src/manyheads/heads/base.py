@@ -1,7 +1,6 @@
 """What all heads share: a linear layer, its loss, and the predictions made from its scores."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any, ClassVar, Self, Unpack
 
 import torch
@@ -9,14 +8,11 @@ from torch import Tensor, nn
 
 from manyheads.devices import as_float64
 from manyheads.errors import InputError
-from manyheads.heads import format1
-from manyheads.heads.blocks import budget_of, fits_whole, map_scores
-from manyheads.heads.class_shards import ClassShard, all_rows
+from manyheads.heads.blocks import fits_whole
+from manyheads.heads.calibrated import CalibratedLinear, fitted_state
 from manyheads.heads.distribution import TABLES, Logits, divergence_task, statistics_task
-from manyheads.heads.fitted import SAVED, STEPS, Calibration, FittedState
+from manyheads.heads.fitted import Calibration
 from manyheads.heads.linear import (
-    HeadLinear,
-    checked_features,
     checked_not_negative,
     checked_positive,
     first_parameter,
@@ -24,19 +20,18 @@ from manyheads.heads.linear import (
     why_not_plain,
 )
 from manyheads.heads.predictor import Predictor, TopK
+from manyheads.heads.reading import read_scores
 from manyheads.heads.routes import Reduction, check_reduction, row_values
-from manyheads.heads.sharding import in_one_forward_pass, is_sharded
 from manyheads.losses.statistics import Statistics
 from manyheads.losses.targets import IGNORE_INDEX, LossOptions, TargetReader
 from manyheads.losses.tasks import Task
-from manyheads.memory import at_least_float32, rows_within
-from manyheads.tracing import can_inspect
+from manyheads.memory import at_least_float32
 
 # The bias of a score that has no finite best value, such as that of a class with no rows. It is exact in every type.
 PINNED_SCORE = 8192.0
 
 
-class Head(HeadLinear, ABC):
+class Head(CalibratedLinear, ABC):
     """An `nn.Linear` from D features to M scores, with a loss and a way to read the scores as K classes or labels.
 
     Every loss and prediction is made from `head(features)`, so hooks, adapters and your own `forward` count in all
@@ -57,7 +52,6 @@ class Head(HeadLinear, ABC):
     """
 
     multilabel: ClassVar[bool]
-    predictor_class: ClassVar[type[Predictor]]
 
     def __init__(
         self,
@@ -80,9 +74,6 @@ class Head(HeadLinear, ABC):
         self.memory_budget = memory_budget
         self._logit_scale = None if logit_scale is None else checked_positive(logit_scale, "logit_scale")
         self._softcap = None if softcap is None else checked_positive(softcap, "softcap")
-        self._fitted: dict[str, Tensor] = {}
-        self.register_state_dict_post_hook(_save_fitted)
-        self.register_load_state_dict_post_hook(_adopt_fitted)
 
     @classmethod
     def from_linear(cls, linear: nn.Module, **options: Any) -> Self:
@@ -387,92 +378,11 @@ class Head(HeadLinear, ABC):
         """
         return self.predictor_class(self, fitted_state(self).calibration() if calibration is None else calibration)
 
-    # What is fitted after the weights. `FittedState` keeps it.
-
-    @property
-    def temperature(self) -> Tensor:
-        """What divides the scores before they become probabilities: 1 until `calibrate` or you set it.
-
-        Example:
-            >>> head = mh.SoftmaxHead(16, 5)
-            >>> head.temperature = 1.5
-            >>> head.temperature
-            tensor(1.5000)
-        """
-        return fitted_state(self).editable("temperature")
-
-    @property
-    def priors(self) -> Tensor:
-        """(K,): the class frequencies that `fit` saw. NaN if the weights came about in another way.
-
-        Example:
-            >>> head = mh.SoftmaxHead(16, 2)
-            >>> result = mh.fit(head, torch.randn(4, 16), torch.tensor([0, 1, 1, 1]), l2=0.1)
-            >>> head.priors
-            tensor([0.2500, 0.7500])
-        """
-        return fitted_state(self).priors()
-
-    def forget_fitted(self) -> None:
-        """Drop the temperature, priors, thresholds and conformal cut-off, as is due after more training.
-
-        Example:
-            >>> head = mh.SoftmaxHead(16, 5)
-            >>> head.temperature = 2.0
-            >>> head.forget_fitted()
-            >>> head.temperature
-            tensor(1.)
-        """
-        fitted_state(self).forget()
-
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        self.forget_fitted()
-
     def extra_repr(self) -> str:
         shown = {"in_features": self.in_features, "num_classes": self.num_classes, "bias": self.bias is not None}
         return ", ".join(
             f"{name}={value!r}" for name, value in (shown | self._score_settings() | self.settings()).items()
         )
-
-    def __getattr__(self, name: str) -> Any:
-        """Every key of a state dict must be an attribute, for `torch.distributed.checkpoint`."""
-        if name in SAVED and name in self._fitted:
-            return self._fitted[name]
-        return super().__getattr__(name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in STEPS:
-            fitted_state(self).assign(name, value)
-        else:
-            super().__setattr__(name, value)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        fitted_state(self).follow_weights()
-        return self
-
-    def _fitted_state(self) -> FittedState:
-        return FittedState(self, self.predictor_class.inapplicable)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        metadata: dict[str, Any],
-        strict: bool,
-        missing: list[str],
-        unexpected: list[str],
-        errors: list[str],
-    ) -> None:
-        fitted, is_loaded = fitted_state(self), any(key.startswith(prefix) for key in state_dict)
-        names = [name for name in (*SAVED, format1.WITNESS) if fitted.applies(name) and prefix + name in state_dict]
-        saved = {name: state_dict.pop(prefix + name) for name in names}
-        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, unexpected, errors)
-        if format1.WITNESS in saved:
-            saved = format1.migrated(saved, self.weight, self.bias)
-        if is_loaded:
-            fitted.load(saved or metadata.get("fitted", {}), errors)
 
     def _takes_dense_route(self, rows: int) -> bool:
         return fits_whole(self, rows)
@@ -499,49 +409,5 @@ class Head(HeadLinear, ABC):
         return Statistics.of(row_values(self, features, read_task, self._has_room_for_statistics, False).shaped())
 
 
-def fitted_state(head: Head) -> FittedState:
-    """By way of a method, so that a wrapper which forwards attributes, as `torch.compile` makes, gives the head's."""
-    return head._fitted_state()
-
-
-def block_rows(head: Head) -> int:
-    """How many rows can be scored and read at once."""
-    return rows_within(budget_of(head), head.predictor(Calibration()).bytes_per_row())
-
-
-def read_scores(
-    head: Head,
-    features: Any,
-    function: Callable[[Tensor], Tensor],
-    of_shard: Callable[[ClassShard, Tensor], Tensor] | None = None,
-) -> Tensor:
-    """`function(head(features))` with no gradient, within the memory budget. A traced graph takes the batch whole.
-
-    If the weight is sharded over the classes, each block's scores are gathered, unless `of_shard` can do without.
-    """
-    features = checked_features(features, head.in_features)
-    if not can_inspect(features) and not is_sharded(first_parameter(head)):
-        return function(head(features).detach())
-    most = block_rows(head)
-
-    def read(whole: Head, rows: Tensor) -> Tensor:
-        if not is_sharded(first_parameter(whole)):
-            return map_scores(whole, rows, function, most)
-        shard = ClassShard(whole)
-        join = of_shard or (lambda _, scores: function(shard.side_by_side(scores, shard.sizes)))
-        return map_scores(shard.head, shard.shared(rows), lambda scores: join(shard, scores), most)
-
-    with torch.no_grad():
-        return in_one_forward_pass(head, read, all_rows(head, features))
-
-
 def _paired(top: TopK) -> Tensor:
     return torch.stack([as_float64(top.probabilities), as_float64(top.indices)], -1)
-
-
-def _save_fitted(head: Any, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
-    fitted_state(head).save(state_dict, prefix, metadata)
-
-
-def _adopt_fitted(head: Any, incompatible_keys: Any) -> None:
-    fitted_state(head).adopt()

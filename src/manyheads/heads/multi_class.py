@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from manyheads.errors import InputError
-from manyheads.heads.base import Head, read_scores
+from manyheads.heads.base import Head
 from manyheads.heads.linear import first_parameter
 from manyheads.heads.predictor import SMALLEST_PRIOR, Predictor, beside, check_priors
+from manyheads.heads.reading import read_scores
 from manyheads.losses.protocol import Loss
 from manyheads.losses.statistics import SoftmaxDivergence, SoftmaxStatistics
 from manyheads.losses.targets import LossOptions, TargetReader

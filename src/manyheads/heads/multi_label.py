@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from manyheads.heads.base import Head, fitted_state
+from manyheads.heads.base import Head
+from manyheads.heads.calibrated import fitted_state
 from manyheads.heads.predictor import SMALLEST_PRIOR, Predictor, beside, check_priors
 from manyheads.losses.protocol import Loss
 from manyheads.losses.rules import BinaryCrossEntropy, log_sigmoid

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from manyheads.errors import InputError
-from manyheads.heads.base import fitted_state, read_scores
+from manyheads.heads.calibrated import fitted_state
 from manyheads.heads.coupling import couple
 from manyheads.heads.linear import first_parameter
 from manyheads.heads.multi_class import ClassPredictor, MultiClassHead
 from manyheads.heads.predictor import beside
+from manyheads.heads.reading import read_scores
 from manyheads.losses.pairs import PairTask
 from manyheads.losses.rules import BinaryCrossEntropy
 from manyheads.losses.targets import TargetReader

@@ -12,7 +12,7 @@ from manyheads.decisions.temperature import calibrate_scored
 from manyheads.decisions.thresholds import tune_thresholds_scored
 from manyheads.errors import DataWarning, InputError, listed
 from manyheads.heads import Head
-from manyheads.heads.base import fitted_state
+from manyheads.heads.calibrated import fitted_state
 from manyheads.model import Model
 from manyheads.pipeline.predictions import ScoredSplit
 from manyheads.pipeline.settings import TrainSettings

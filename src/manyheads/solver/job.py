@@ -12,7 +12,8 @@ from torch import Tensor
 
 from manyheads.devices import float64_device
 from manyheads.errors import ConvergenceWarning, DataWarning, InputError, listed
-from manyheads.heads.base import Head, fitted_state
+from manyheads.heads.base import Head
+from manyheads.heads.calibrated import fitted_state
 from manyheads.heads.linear import first_parameter, why_not_plain
 from manyheads.losses.protocol import is_solvable
 from manyheads.losses.targets import LossOptions

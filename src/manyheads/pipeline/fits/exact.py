@@ -11,7 +11,7 @@ from manyheads.data.dataset import Split
 from manyheads.data.splits import Splits
 from manyheads.errors import DataWarning
 from manyheads.folds import NEVER_HELD_OUT
-from manyheads.heads.base import fitted_state
+from manyheads.heads.calibrated import fitted_state
 from manyheads.losses.targets import LossOptions
 from manyheads.memory import MIB
 from manyheads.model import Model

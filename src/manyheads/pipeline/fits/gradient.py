@@ -16,7 +16,7 @@ from manyheads.atomic import writing
 from manyheads.backbones import BACKBONES
 from manyheads.data.dataset import Split
 from manyheads.errors import InputError
-from manyheads.heads.base import fitted_state
+from manyheads.heads.calibrated import fitted_state
 from manyheads.heads.linear import first_parameter
 from manyheads.losses.targets import LossOptions
 from manyheads.model import Model
