@@ -136,7 +136,7 @@ def write_digits(folder, zipped=False):
 
 
 def load_file(path, multilabel=False, **settings):
-    return load_rows(FileSettings(path=path, **settings), multilabel)
+    return load_rows(FileSettings(path=path, **settings), multilabel, lambda kind: None)
 
 
 def easy(rows=400, seed=0):

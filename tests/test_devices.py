@@ -164,9 +164,9 @@ def test_one_vs_one_takes_few_launches():
         gpu.launches = 0
         head.loss(features.requires_grad_(), target).backward()
         assert gpu.launches < 150
-        layout = objective.Layout(head.out_features, True, objective.Ranks(), 2**33)
+        setup = objective.Setup(head.out_features, True, objective.Ranks(), 2**33)
         problem = objective.Objective(
-            objective.Matrix(features.detach()), head.task(target, (2000,)), layout, torch.float32
+            objective.Matrix(features.detach()), head.task(target, (2000,)), setup, torch.float32
         )
         start, gpu.launches = problem.start(), 0
         problem.evaluate(start)

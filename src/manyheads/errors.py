@@ -33,6 +33,11 @@ class ConvergenceWarning(UserWarning):
     """
 
 
+def cause_of(error: BaseException) -> str:
+    """Another library's message as one short line, to stand inside a sentence of ours."""
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+
+
 def listed(items: Sequence[object], most: int = 8) -> str:
     """Name the first few items in a message, and count the others."""
     named = ", ".join(repr(item) for item in items[:most])

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from manyheads.atomic import atomically
 from manyheads.backbones import BACKBONES
-from manyheads.errors import InputError
+from manyheads.errors import InputError, cause_of
 from manyheads.heads import HEADS
 from manyheads.heads.base import Head
 from manyheads.heads.calibrated import fitted_state
@@ -191,7 +191,7 @@ def _count_hooks(head: Head) -> int:
 
 
 def _cause(error: Exception) -> str:
-    return f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())[:200].rstrip(".")
+    return f"{error} is missing" if isinstance(error, KeyError) else cause_of(error)
 
 
 def _kind(module: nn.Module, built_in: dict[str, Any]) -> str:

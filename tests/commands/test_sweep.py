@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 import manyheads as mh
 from manyheads.commands.arguments import Arguments
 from manyheads.commands.config import compose, initialised, resolved
-from manyheads.report.sweep import Job, report_sweep
+from manyheads.report.sweep import SweepJob, report_sweep
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 
@@ -37,7 +37,7 @@ def test_a_failed_job_is_listed_and_stops_no_other(capsys):
 
 def test_the_ranking_ignores_test_figures(in_tmp):
     def job(name, val, test):
-        return Job(
+        return SweepJob(
             in_tmp / name,
             {"name": name},
             {"val": {"log_loss": val}, "test": {"log_loss": test}, "fit": {"seconds": 1}},

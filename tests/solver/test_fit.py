@@ -185,8 +185,8 @@ def test_the_averaged_bound_is_never_below_the_true_gap(seed):
     problem, rng = plain_problem(["softmax", "ovr"][seed % 2], l2=0.01), torch.Generator().manual_seed(seed)
     head, features = problem.head().double(), torch.from_numpy(problem.features).double()
     best = mh.fit(head, features, problem.target, l2=0.01, tol=1e-14)
-    layout = objective.Layout(4, True, objective.Ranks(), 2**30)
-    own = objective.Objective(objective.Matrix(features), head.task(problem.target, (300,)), layout, torch.float64)
+    setup = objective.Setup(4, True, objective.Ranks(), 2**30)
+    own = objective.Objective(objective.Matrix(features), head.task(problem.target, (300,)), setup, torch.float64)
     own.l2, bound, optimum, tighter = 0.01, AveragedBound(own), own.start_from(best.weight, best.bias), 0
     for _ in range(20):
         point = own.evaluate(optimum + own.project(0.01 * torch.randn(optimum.shape, generator=rng).double()))
@@ -260,8 +260,8 @@ def test_nothing_as_large_as_the_features_or_the_scores_is_made(method):
 def test_a_pass_of_one_vs_one_costs_as_much_as_its_rows_pairs(as_if_large):
     features, target = blobs(4000, 8, 40)
     head = mh.OneVsOneHead(8, 40)
-    layout = objective.Layout(head.out_features, True, objective.Ranks(), 2**30)
-    problem = objective.Objective(objective.Matrix(features), head.task(target, (4000,)), layout, torch.float32)
+    setup = objective.Setup(head.out_features, True, objective.Ranks(), 2**30)
+    problem = objective.Objective(objective.Matrix(features), head.task(target, (4000,)), setup, torch.float32)
     with Watch() as watch:
         problem.evaluate(problem.start())
     assert watch.multiplications == 2 * 4000 * 8 * 39

@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from manyheads.commands.arguments import Arguments, quoted
 from manyheads.commands.config import initialised, is_a_grid, plain_errors, resolved
 from manyheads.commands.jobs import run_job
-from manyheads.errors import InputError
+from manyheads.errors import InputError, cause_of
 from manyheads.pipeline.folder import RECORD, SWEEP_RECORD, check_free, locked
 from manyheads.pipeline.settings import TrainSettings
 
@@ -75,11 +75,7 @@ def _sweep(folder: Path, overrides: list[str], config: DictConfig) -> None:
                 sweep.conclude(folder, None)
         raise
     except Exception as error:
-        failure = (
-            str(error)
-            if isinstance(error, InputError)
-            else f"the launcher failed: {' '.join(str(error).split()) or repr(error)}"
-        )
+        failure = str(error) if isinstance(error, InputError) else f"the launcher failed: {cause_of(error)}."
     if not (failure or is_a_grid(config) or sweep.has_validation(folder)):
         failure = "no run has validation rows, so the sweeper had nothing to go by."
     # A launcher raises when one of its jobs is killed, and the others still deserve their comparison.

@@ -11,7 +11,7 @@ from manyheads.encoders.base import Pretrained
 from manyheads.encoders.image import ImageEncoder
 from manyheads.encoders.networks import check_the_extra, model_folder, quietly, read_json
 from manyheads.encoders.text import TextEncoder
-from manyheads.errors import InputError
+from manyheads.errors import InputError, cause_of
 
 _KINDS: dict[str, Any] = {kind.kind: kind for kind in (TextEncoder, ImageEncoder)}
 
@@ -60,9 +60,8 @@ def _opening(name: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # transformers and tokenizers raise every kind, down to a bare Exception
-        cause = " ".join(str(error).split())[:200].rstrip(".")
         raise InputError(
-            f"{name} cannot be used as an encoder of texts or images ({cause}). Choose another."
+            f"{name} cannot be used as an encoder of texts or images ({cause_of(error)}). Choose another."
         ) from error
 
 

@@ -16,7 +16,7 @@ _TOLERANCE = 0.02  # which lets a cast to bfloat16 pass
 def migrated(saved: dict[str, Tensor], weight: Tensor, bias: Tensor | None) -> dict[str, Tensor]:
     """Without the witness. Cut-offs that it shows to be stale get a basis that nothing matches."""
     values = {name: value for name, value in saved.items() if name != WITNESS}
-    if WITNESS in saved and not saved["cutoffs"].isnan().any() and _has_changed(saved, weight, bias):
+    if not saved["cutoffs"].isnan().any() and _has_changed(saved, weight, bias):
         values["cutoff_basis"] = torch.full((1 + len(saved["cutoffs"]),), math.nan, device=saved["cutoffs"].device)
     return values
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from manyheads.errors import InputError
+from manyheads.errors import InputError, cause_of
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".ppm", ".pgm")
@@ -81,7 +81,6 @@ def reading(path: Path, what: str, *errors: type[Exception]) -> Iterator[None]:
     except InputError:
         raise
     except complaints as error:
-        cause = " ".join(str(error).split())[:200].rstrip(".")
         raise InputError(
-            f"{path} cannot be read as {what} ({cause}). Check that it is whole, or save it again."
+            f"{path} cannot be read as {what} ({cause_of(error)}). Check that it is whole, or save it again."
         ) from error

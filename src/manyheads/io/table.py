@@ -113,6 +113,10 @@ class Table:
             return Column(self.source, self.names[index], cells.dictionary_decode(), lines, is_categorical=True)
         return Column(self.source, self.names[index], cells, lines)
 
+    def has(self, name: str) -> bool:
+        """Whether a column is named like this."""
+        return loosely(name) in map(loosely, self.names)
+
     def columns(self, names: Sequence[str]) -> list[Column]:
         return [self.column(index) for index in self.find(names)]
 

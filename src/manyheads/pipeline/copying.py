@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from manyheads.errors import InputError
+from manyheads.errors import InputError, cause_of
 from manyheads.modes import evaluating
 
 
@@ -14,7 +14,7 @@ def why_not_copyable(backbone: nn.Module, rows: Tensor) -> str | None:
     try:
         twin = copy.deepcopy(backbone).cpu()
     except (RuntimeError, TypeError, ValueError) as error:
-        return " ".join(str(error).split())[:120].rstrip(".")
+        return cause_of(error)
     if not all(parameter.is_leaf for parameter in twin.parameters()):
         return "its copy's parameters cannot be trained"
     originals = [one for one in backbone.parameters() if one.requires_grad and not nn.parameter.is_lazy(one)]

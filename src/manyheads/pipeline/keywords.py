@@ -2,12 +2,15 @@
 
 from typing import Any
 
+from manyheads.backbones import BACKBONES
 from manyheads.data.dataset import Dataset
 from manyheads.errors import InputError
 from manyheads.heads import HEADS, METHODS
 from manyheads.pipeline.nodes import target_of
-from manyheads.pipeline.settings import BACKBONE_TARGETS, METHOD_TARGETS, FileSettings, TrainSettings
+from manyheads.pipeline.settings import FileSettings, TrainSettings
 
+_METHOD_TARGETS = {name: f"manyheads.heads.{kind.__name__}" for name, kind in HEADS.items()}
+_BACKBONE_TARGETS = {"none": None} | {name: f"manyheads.backbones.{kind.__name__}" for name, kind in BACKBONES.items()}
 _NODES = ("method", "backbone.network", "fit.optimizer", "fit.scheduler", "trainer.logger")
 
 
@@ -32,8 +35,8 @@ def settings_from(data: Any, keywords: dict[str, Any]) -> TrainSettings:
     if "fit" in flat:
         flat["fit.kind"] = flat.pop("fit")
     if "backbone" in flat:
-        flat["backbone.network"] = _built_in(flat.pop("backbone"), BACKBONE_TARGETS, "backbone")
-    flat["method"] = _built_in(flat["method"], METHOD_TARGETS, "method")
+        flat["backbone.network"] = _built_in(flat.pop("backbone"), _BACKBONE_TARGETS, "backbone")
+    flat["method"] = _built_in(flat["method"], _METHOD_TARGETS, "method")
     if _needs_gradient_steps(flat["method"]):
         flat.setdefault("fit.kind", "sgd")
     return TrainSettings.of(_nested(flat))

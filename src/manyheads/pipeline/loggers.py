@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from manyheads.errors import InputError
+from manyheads.errors import InputError, cause_of
 from manyheads.pipeline.nodes import build, is_built
 from manyheads.pipeline.settings import TrainerSettings, TrainSettings
 
@@ -28,7 +28,7 @@ def logging_run(settings: TrainSettings, folder: Path | None, recorded: dict[str
         raise
     except Exception as error:  # each tracker has its own
         raise InputError(
-            f"trainer.logger cannot be started ({_cause(error)}). Check its package and its arguments."
+            f"trainer.logger cannot be started ({cause_of(error)}). Check its package and its arguments."
         ) from error
     try:
         yield logger
@@ -53,7 +53,7 @@ def log_figures(logger: Any, recorded: dict[str, Any], metrics: dict[str, Any]) 
             logger.log_metrics(figures, step=0)
         logger.finalize("success")
     except Exception as error:
-        metrics["warnings"].append(f"trainer.logger did not take the final figures ({_cause(error)}).")
+        metrics["warnings"].append(f"trainer.logger did not take the final figures ({cause_of(error)}).")
 
 
 def _built(settings: TrainSettings, folder: Path | None) -> Any:
@@ -82,7 +82,3 @@ def _parameters(recorded: dict[str, Any]) -> dict[str, Any]:
     return recorded | {
         "class_weight": json.dumps(weights, ensure_ascii=False) if isinstance(weights, dict) else weights
     }
-
-
-def _cause(error: Exception) -> str:
-    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__

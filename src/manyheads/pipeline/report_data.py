@@ -10,7 +10,6 @@ from torch import Tensor
 from manyheads.data.dataset import Split
 from manyheads.heads.linear import first_parameter
 from manyheads.io.images import read_image
-from manyheads.io.table import loosely
 from manyheads.matrix import Matrix
 from manyheads.memory import widened
 from manyheads.metrics.base import Evaluation
@@ -89,7 +88,7 @@ class ReportData:
 
 def _photo(model: Model, origins: Origins, position: int) -> Any:
     names = [column.name for column in getattr(model.inputs, "columns", []) if column.kind == "image"]
-    if origins.table is None or not names or loosely(names[0]) not in map(loosely, origins.table.names):
+    if origins.table is None or not names or not origins.table.has(names[0]):
         return None
     (path,) = image_paths(origins.table.subset(np.array([position])).columns(names[:1])[0])
     if photo := path and read_image(path):

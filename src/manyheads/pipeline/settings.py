@@ -14,21 +14,6 @@ from manyheads.keys import COUNT, NAMES, PATHS, POSITIVE, SHARE, TEXT, UP_TO_HAL
 Node = dict[str, Any]
 Device = Literal["auto", "cpu", "cuda"]
 
-METHOD_TARGETS = {
-    "softmax": "manyheads.heads.SoftmaxHead",
-    "ovr": "manyheads.heads.OneVsRestHead",
-    "ovo": "manyheads.heads.OneVsOneHead",
-    "multilabel": "manyheads.heads.MultiLabelHead",
-    "cosine": "manyheads.heads.CosineHead",
-    "focal": "manyheads.heads.FocalHead",
-    "asymmetric": "manyheads.heads.AsymmetricHead",
-}
-BACKBONE_TARGETS = {
-    "none": None,
-    "mlp": "manyheads.backbones.MLP",
-    "cnn": "manyheads.backbones.CNN",
-    "embedding": "manyheads.backbones.Embedding",
-}
 NODE = Rule("a _target_ with its arguments")
 SEED = Rule("a whole number from 0 to 4294967295", lambda seed: 0 <= seed < 2**32)
 PENALTY = Rule("auto, or a number that is 0 or more", lambda l2: 0 <= l2 < math.inf)

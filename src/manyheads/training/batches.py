@@ -3,13 +3,18 @@
 from collections.abc import Iterator
 
 import torch
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor
 
 from manyheads.data.dataset import Split
 from manyheads.memory import slices
 
 _VALIDATION_BATCH = 512
+
+
+def epoch_seed(seed: int, trainer: Trainer | None) -> int:
+    """It depends on the epoch alone, so that a resumed run draws what an unbroken one would."""
+    return seed * 100_003 + (trainer.current_epoch if trainer else 0)
 
 
 class SplitsDataModule(LightningDataModule):
@@ -49,11 +54,10 @@ class _Batches:
 
     def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
         trainer, split = self._owner.trainer, self._split
-        epoch, rank, ranks = (trainer.current_epoch, trainer.global_rank, trainer.world_size) if trainer else (0, 0, 1)
+        rank, ranks = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
         order = torch.arange(len(split))
         if self._shuffled:
-            # The order depends on the epoch alone, so a resumed run sees the same batches.
-            generator = torch.Generator().manual_seed(self._owner.seed * 100_003 + epoch)
+            generator = torch.Generator().manual_seed(epoch_seed(self._owner.seed, trainer))
             order = torch.randperm(len(split), generator=generator)
         for run in self._runs:
             rows = order[run][rank::ranks]

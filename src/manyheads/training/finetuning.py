@@ -12,6 +12,7 @@ from manyheads.io.table import Table
 from manyheads.memory import slices
 from manyheads.preprocessing.embedded import Embedded
 from manyheads.preprocessing.schema import Schema
+from manyheads.training.batches import epoch_seed
 
 _BATCHES_SORTED_TOGETHER = 16
 
@@ -73,9 +74,7 @@ class _Batches:
         It is a generator, because a resumed Trainer asks for the iterator before it knows its epoch.
         """
         owner = self._owner
-        generator = torch.Generator().manual_seed(
-            owner.seed * 100_003 + (owner.trainer.current_epoch if owner.trainer else 0)
-        )
+        generator = torch.Generator().manual_seed(epoch_seed(owner.seed, owner.trainer))
         pools = torch.randperm(len(self._split), generator=generator).split(_BATCHES_SORTED_TOGETHER * owner.batch_size)
         batches = torch.cat([pool[self._lengths[pool].argsort(stable=True)] for pool in pools]).split(owner.batch_size)
         for place in torch.randperm(len(batches), generator=generator).tolist():

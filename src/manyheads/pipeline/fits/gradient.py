@@ -28,6 +28,7 @@ from manyheads.pipeline.settings import Node, SGDSettings, TrainSettings
 from manyheads.progress import Lines, Reporter
 from manyheads.ranks import Ranks
 from manyheads.training import ClassifierModule
+from manyheads.training.batches import epoch_seed
 
 
 def module_settings(sgd: SGDSettings, rate: float) -> dict[str, Any]:
@@ -144,7 +145,7 @@ class _Epochs(Callback):
             self._save(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
-        torch.manual_seed((self._seed * 100_003 + trainer.current_epoch) * trainer.world_size + trainer.global_rank)
+        torch.manual_seed(epoch_seed(self._seed, trainer) * trainer.world_size + trainer.global_rank)
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, index: int

@@ -90,7 +90,7 @@ def _of_a_table(model: Model, schema: Schema, rows: Any, settings: EvaluateSetti
         targets = _role_columns(table, target, "target", first_row)
         is_kept = _has_labels(table, targets, model)
         kept, origins = np.flatnonzero(is_kept), Origins(starts=[-first_row], table=table, index=index)
-        weight, saved = None, [name for name in named(layout.weight) if loosely(name) in map(loosely, table.names)]
+        weight, saved = None, [name for name in named(layout.weight) if table.has(name)]
         if settings.weight is not None or saved:
             column = _role_columns(table, saved if settings.weight is None else settings.weight, "weight", first_row)[0]
             weight = weights_of(column.subset(is_kept), DecimalMarks(table).of(column, ""))

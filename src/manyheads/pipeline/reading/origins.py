@@ -34,7 +34,7 @@ class Origins:
         table, layout = self.table, getattr(inputs, "layout", None)
         if table is None or layout is None:
             return self
-        ids = table.find([name for name in layout.ids if loosely(name) in map(loosely, table.names)])
+        ids = table.find([name for name in layout.ids if table.has(name)])
         targets = set(map(loosely, layout.targets))
         others = [
             place

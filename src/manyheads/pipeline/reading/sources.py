@@ -42,7 +42,7 @@ _TEXT = "text"  # the column of texts that were given alone
 Given = dict[str, dict[str, Any]]  # for each split, its files or rows in memory, by what messages call them
 
 
-def load_rows(settings: FileSettings, multilabel: bool = False, encoder_for: EncoderFor = lambda kind: None) -> Dataset:
+def load_rows(settings: FileSettings, multilabel: bool, encoder_for: EncoderFor) -> Dataset:
     settings = _with_bare_texts_as_tables(settings)
     given = _given(settings)
     names = {split: " and ".join(parts) for split, parts in given.items()}
@@ -204,7 +204,7 @@ def _tables(
         if files and files["train"].times is not None and isinstance(settings.time, str):
             warn_of_earlier_rows(files["train"].times, table, settings.time)
         if files:
-            has_weight = any(loosely(name) in map(loosely, table.names) for name in named(roles["train"].weight))
+            has_weight = any(map(table.has, named(roles["train"].weight)))
             weight = roles["train"].weight if has_weight else None
             own = replace(own, weight=weight, tag_separator=files["train"].labels.separator)
         files[split] = labelled_table(table, own, names_in(settings.categorical), is_training=not files)
