@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +15,8 @@ from manyheads.heads.predictor import Predictor
 from manyheads.io.output import table_writer
 from manyheads.model import Model
 from manyheads.pipeline.reading.origins import Origins
-from manyheads.scored import Scored, ScoredBlock
+from manyheads.scored import Scored
 
-_BLOCKS_TO_MERGE = 24
 _OWN_NAMES = ("file", "row", "line", "index", "split", "label", "prediction", "p_label", "unsure", "weight")
 
 
@@ -76,15 +74,24 @@ class Predictions:
 
 def answers(predictor: Predictor, names: Any, scores: Tensor, target: Tensor, weight: Tensor | None) -> Any:
     """A table of these rows. `names` may go on past the model's classes, with labels that it does not know."""
+    return _as_table(names, _answer_columns(predictor, scores, target, weight))
+
+
+def _answer_columns(predictor: Predictor, scores: Tensor, target: Tensor, weight: Tensor | None) -> dict[str, Any]:
     known = target if target.ndim > 1 else target.clamp(max=predictor.head.num_classes - 1)
     p_label = predictor.log_losses(scores, known).double().sum(-1).neg().exp()
     columns = {
-        "label": named(names, (target > 0.5 if target.ndim > 1 else target).cpu().numpy()),
-        "prediction": named(names, predictor.decide(scores).cpu().numpy()),
-        "p_label": (p_label if target.ndim > 1 else p_label * (known == target)).cpu().numpy(),
+        "label": target > 0.5 if target.ndim > 1 else target,
+        "prediction": predictor.decide(scores),
+        "p_label": p_label if target.ndim > 1 else p_label * (known == target),
+        "unsure": predictor.unsure(scores) if predictor.has_unsure else None,
+        "weight": weight,
     }
-    columns |= {"unsure": predictor.unsure(scores).cpu().numpy()} if predictor.has_unsure else {}
-    return pa.table(columns | ({} if weight is None else {"weight": weight.cpu().numpy()}))
+    return {name: values.cpu().numpy() for name, values in columns.items() if values is not None}
+
+
+def _as_table(names: Any, columns: dict[str, np.ndarray]) -> Any:
+    return pa.table(columns | {name: named(names, columns[name]) for name in ("label", "prediction")})
 
 
 def placed(table: Any, origins: Origins, positions: np.ndarray) -> Any:
@@ -105,21 +112,22 @@ def named(names: Any, chosen: np.ndarray) -> Any:
 
 
 def _of_a_split(model: Model, name: str, split: Split, scored: Scored) -> tuple[np.ndarray, Any]:
-    predictor, names = model.predictor(), pa.array(model.classes)
-
-    def of_a_block(block: ScoredBlock) -> Any:
+    """Each block is copied into whole columns. Small arrays that outlived their block would fragment the heap."""
+    predictor, count = model.predictor(), 0
+    columns: dict[str, np.ndarray] = {}
+    for block in scored:
         rows = block.rows.cpu()
         weight = None if split.weight is None else split.weight[rows]
-        table = answers(predictor, names, block.scores, block.target, weight)
-        return table.append_column("position", pa.array(split.positions(rows).numpy()))
-
-    # Small tables that outlive their blocks keep the heap from reusing the scores' memory, so they are soon merged.
-    tables, merged = map(of_a_block, scored), []
-    while some := list(islice(tables, _BLOCKS_TO_MERGE)):
-        merged.append(pa.concat_tables(some).combine_chunks())
-    table = pa.concat_tables(merged)
-    positions = table["position"].to_numpy()
-    return positions, table.drop_columns("position").add_column(0, "split", pa.repeat(name, len(table)))
+        own = _answer_columns(predictor, block.scores, block.target, weight) | {
+            "position": split.positions(rows).numpy()
+        }
+        columns = columns or {key: np.empty((len(split), *part.shape[1:]), part.dtype) for key, part in own.items()}
+        for key, part in own.items():
+            columns[key][count : count + len(rows)] = part
+        count += len(rows)
+    columns = {key: values[:count] for key, values in columns.items()}
+    positions, table = columns.pop("position"), _as_table(pa.array(model.classes), columns)
+    return positions, table.add_column(0, "split", pa.repeat(name, count))
 
 
 def for_a_file(table: Any, index: Any) -> Any:
