@@ -3,18 +3,14 @@
 python scripts/benchmarks/files.py   (it writes about 5 GB into a temporary folder)
 """
 
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
-from measure import in_fresh_process, print_row
+from measure import command_cost, in_fresh_process, print_row
 
 
 def write_files(folder):
@@ -36,13 +32,7 @@ def write_files(folder):
 
 
 def command(what, folder, words):
-    start = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "manyheads", *words.split()], cwd=folder, stdout=subprocess.DEVNULL
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    print_row(what, f"{time.perf_counter() - start:.0f} s", f"{usage.ru_maxrss / 2**20:.2f} GiB")
+    print_row(what, *command_cost(words, folder))
 
 
 if __name__ == "__main__":

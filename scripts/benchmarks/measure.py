@@ -4,7 +4,10 @@ import ctypes
 import gc
 import math
 import multiprocessing
+import os
 import re
+import subprocess
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -69,6 +72,14 @@ def timed(work, patience=2.0):
 def in_fresh_process(function, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def command_cost(words, folder):
+    """The time and the peak memory of a manyheads command, as text."""
+    start, command = time.perf_counter(), [sys.executable, "-m", "manyheads", *words.split()]
+    _, status, usage = os.wait4(subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL).pid, 0)
+    assert status == 0
+    return f"{time.perf_counter() - start:.0f} s", f"{usage.ru_maxrss / 2**20:.2f} GiB"
 
 
 def print_row(*cells, header=False):
