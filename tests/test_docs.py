@@ -54,4 +54,4 @@ def test_the_reference_has_every_name_and_key():
             *config.get("backbone", {}).get("network", {}),
         }
     listed = re.findall(r"`(\w+)`", (ROOT / "docs" / "reference.md").read_text(encoding="utf-8"))
-    assert {*mh.__all__, *keys} - {*listed} == {"defaults", "hydra", "kind"} - {*listed}
+    assert {*mh.__all__, *keys} - {*listed} == {"defaults", "hydra"} - {*listed}

@@ -32,7 +32,7 @@ def test_features_are_those_of_evaluation_mode_and_each_mode_returns(in_tmp, out
     assert not features.requires_grad
     if out:
         near(np.load(out), features, 0)
-        with pytest.raises(mh.InputError, match="no file has yet"):
+        with pytest.raises(mh.InputError, match=r"exists already|ends in \.npy"):
             mh.embed(backbone, loader(), out=out)
 
 

@@ -40,8 +40,10 @@ def embed(backbone: nn.Module, loader: Iterable[Any], *, out: str | Path | None 
     if not isinstance(backbone, nn.Module):
         raise InputError(f"backbone is a {type(backbone).__name__}; give an nn.Module, whose mode can be set.")
     path = None if out is None else Path(out).expanduser()
-    if path is not None and (path.suffix != ".npy" or path.exists()):
-        raise InputError(f"out is {path}; give a name that ends in .npy, and that no file has yet.")
+    if path is not None and path.suffix != ".npy":
+        raise InputError(f"out is {path}; give a name that ends in .npy.")
+    if path is not None and path.exists():
+        raise InputError(f"{path} exists already; delete it, or give another name.")
     targets: list[Tensor] = []
     with torch.no_grad(), evaluating(backbone), progress("Embedding") as report:
 

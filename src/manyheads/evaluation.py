@@ -29,7 +29,7 @@ def evaluate(
 
     Returns:
         The figures that a run has under `metrics["test"]`. Labels that the model never saw, and columns that have
-        moved far from training, are named there and in a warning.
+        drifted from training, are named there and in a warning.
 
     Example:
         >>> model = mh.train(torch.eye(2).repeat(20, 1), target=["ham", "spam"] * 20).model
@@ -42,8 +42,7 @@ def evaluate(
     given = {"model": model, "input": data, "target": target, "out": out}
     metrics = execute(EvaluateSettings.of(given | settings), Lines()).metrics
     moved = [
-        f"{name!r} has moved far from training: {how}."
-        for name, how in metrics["test"].get("moved_columns", {}).items()
+        f"{name!r} has drifted from training: {how}." for name, how in metrics["test"].get("moved_columns", {}).items()
     ]
     for message in (*metrics["warnings"], *([" ".join(moved[:10])] if moved else [])):
         warnings.warn(message, DataWarning, stacklevel=2)

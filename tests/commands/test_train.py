@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from helpers import COMMAND, ROOT, blobs, near, plants, refusal, run, shell, train, write_digits
@@ -246,6 +247,9 @@ def test_an_interrupted_run_resumes_to_the_same_model(stop):
     resumed, unbroken = train(*settings, "resume=true", out="cut"), train(*settings)
     assert resumed["fit"]["history"] == unbroken["fit"]["history"]
     assert resumed["test"] == unbroken["test"]
+    assert resumed["warnings"] == []
+    logs = (pd.read_csv(f"{out}/logs/metrics.csv").dropna(subset="val_loss") for out in ("cut", "run"))
+    pd.testing.assert_frame_equal(*(log[["epoch", "step", "val_loss"]].reset_index(drop=True) for log in logs))
 
 
 def test_a_run_resumes_from_before_its_first_epoch(monkeypatch):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import near
+from helpers import churn, near
 
 import manyheads as mh
 
@@ -72,3 +72,13 @@ def test_calibrating_again_starts_from_the_training_priors():
     first = mh.calibrate(head, *held_out)
     mh.set_priors(head, NEW)
     assert mh.calibrate(head, *held_out) == pytest.approx(first, rel=1e-4)
+
+
+@pytest.mark.parametrize("backbone", [None, "mlp"])
+def test_a_model_takes_raw_rows(backbone):
+    model = mh.train(churn(), "left", backbone=backbone, trainer={"max_epochs": 2}).model.train()
+    rows = churn(seed=1).query("fee > 52")
+    estimate = mh.estimate_priors(model, rows)
+    mh.set_priors(model, estimate)
+    near(estimate, model.predict_proba(rows).mean(0), 1e-4)  # the fixed point of expectation-maximisation
+    assert estimate[0] > model.head.priors[0] + 0.1

@@ -114,7 +114,7 @@ def test_rows_of_one_class_have_no_auc(trained):
 )
 def test_a_column_that_has_moved_is_named(trained, change, words):
     trained.model.save("model")
-    with pytest.warns(mh.DataWarning, match="has moved far from training"):
+    with pytest.warns(mh.DataWarning, match="has drifted from training"):
         ((name, how),) = mh.evaluate("model", churn(seed=3).assign(**change))["moved_columns"].items()
     assert name in change
     assert words in how

@@ -132,6 +132,8 @@ def test_ones_own_backbone_on_rows_of_any_shape():
         ({"test_fraction": 0.9}, "test_fraction is 0.9"),
         ({"calibrate": "yes"}, "give true or false"),
         ({"resume": True}, "resume needs out"),
+        ({"coverage_per_class": True}, "such as coverage=0.9"),
+        ({"backbone": {"network": {"hidden": [8]}}}, "'hidden' are given, but not what they are for"),
         ({"target": None}, "name the label column"),
         ({"target": np.zeros(7)}, "7 values for 90 rows"),
         ({"test": np.zeros((3, 6))}, "all tables, all arrays"),
@@ -164,3 +166,10 @@ def test_a_model_that_has_learnt_nothing_says_so_first(capsys):
     assert "no better than" in capsys.readouterr().out.splitlines()[1]
     assert "no better than" in Path("run/report.html").read_text()
     assert mh.train(easy(), "y").metrics["verdict"] is None
+
+
+def test_options_of_a_named_method_and_backbone():
+    dotted = {"method.decision": "coupling", "backbone.network.hidden": [8]}
+    backbone, trainer = {"network": "mlp", "lr": 0.01}, {"max_epochs": 1}
+    model = mh.train(plants(), "kind", method="ovo", backbone=backbone, trainer=trainer, **dotted).model
+    assert (model.head.decision, model.head.in_features) == ("coupling", 8)

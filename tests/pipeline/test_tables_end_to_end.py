@@ -108,7 +108,7 @@ def test_copies_stay_on_one_side_of_every_split(form, fit):
         data = pd.concat([data[:100].map(f"{{:.{digits}f}}".format) for digits in (30, 31, 32)])
     metrics = mh.train(data, target, fit=fit, l2=1e-3, trainer={"max_epochs": 10}).metrics
     assert max(metrics["test"]["accuracy"], metrics["val"]["accuracy"]) < 0.85
-    assert "200 rows are copies" in metrics["notes"][-1]
+    assert "200 rows are duplicates" in metrics["notes"][-1]
 
 
 @QUIET
@@ -144,7 +144,7 @@ def test_rows_that_repeat_by_nature_are_split_freely():
 
 def test_test_rows_that_also_stand_in_training_are_counted():
     result = mh.train(easy(), "y", test=pd.concat([easy()[:7], easy(30, seed=1)]))
-    assert "7 of the 37 test rows also stand in the training data" in str(result)
+    assert "7 of the 37 test rows also occur in the training data" in str(result)
 
 
 @pytest.mark.parametrize("labels", [[0, 1], [-1, 10], [False, True], [0.0, 1.0], ["no", "yes"]], ids=str)

@@ -72,7 +72,9 @@ def _of_a_class(predictor: Predictor, held_out: HeldOut, positive: int) -> _Cand
 
     candidates = _candidates(held_out, outcomes)
     if not candidates.has_both_outcomes:
-        raise InputError("the held-out rows lack one of the two classes, so no cut can be chosen. Give threshold=.")
+        raise InputError(
+            "the held-out rows lack one of the two classes, so no threshold can be chosen. Give threshold=."
+        )
     return candidates
 
 

@@ -16,36 +16,39 @@ from manyheads.heads.linear import first_parameter
 from manyheads.heads.reading import block_rows, read_scores
 from manyheads.matrix import Matrix, as_tensor
 from manyheads.memory import at_least_float32, slices
+from manyheads.modes import evaluating
+from manyheads.scored import head_of
 
 _MOST_ROUNDS = 5_000
 _SETTLED = 1e-7  # the largest change of a prior in the last round
 
 
-def set_priors(head: Head, priors: Any, *, trained_on: Any = None) -> None:
+def set_priors(head: Any, priors: Any, *, trained_on: Any = None) -> None:
     """Make the head's probabilities those of a world in which the classes have other frequencies.
 
     Thresholds and a conformal cut-off are dropped, since they were fitted to other probabilities.
 
     Args:
-        head: Any head. It is changed in place.
-        priors: (K,), shares or counts of the classes. For labels, the share of rows that have each.
+        head: Any head, or a `Model`. It is changed in place.
+        priors: (K,), shares or counts of the classes, in their order. For labels, the share of rows that have each.
         trained_on: (K,), the same for the training rows. `mh.fit` records them; give them after your own training.
 
     Example:
         >>> head = mh.SoftmaxHead(16, 2)
         >>> mh.set_priors(head, [0.99, 0.01], trained_on=[0.5, 0.5])
     """
+    head = head_of(head)
     new, old = _checked(head, priors, "priors"), _training_priors(head, trained_on)
     fitted_state(head).record(priors=old, prior_shift=head.predictor_class.prior_shift(new, old))
 
 
-def estimate_priors(head: Head, features: Any, *, trained_on: Any = None) -> Tensor:
+def estimate_priors(head: Any, features: Any, *, trained_on: Any = None) -> Tensor:
     """The class frequencies that make these unlabelled rows most likely, by expectation-maximisation (Saerens,
     Latinne and Decaestecker, 2002).
 
     Args:
-        head: Any head. It is not changed. Calibrate it first: the estimate is only as good as its probabilities.
-        features: (..., D).
+        head: Any head, or a `Model`. Calibrate it first: the estimate is only as good as its probabilities.
+        features: (..., D). For a model, raw rows.
         trained_on: As in `set_priors`.
 
     Returns:
@@ -57,14 +60,18 @@ def estimate_priors(head: Head, features: Any, *, trained_on: Any = None) -> Ten
         >>> bool(mh.estimate_priors(head, features + 0.5)[1] > 0.6)
         True
     """
+    owner, head = head, head_of(head)
     predictor = head.predictor(fitted_state(head).calibration(before="prior_shift"))
-    old, matrix = _training_priors(head, trained_on), Matrix.of(features)
+    old = _training_priors(head, trained_on)
+    matrix = Matrix.of(features) if owner is head else owner.inputs.encode(features)
     if not len(matrix):
         raise InputError("features has no rows to estimate priors from.")
 
     def logits() -> Iterator[Tensor]:
-        for run in slices(len(matrix), max(1, block_rows(head) // 2)):
-            yield read_scores(head, matrix.take(run), lambda scores: predictor.logits(as_float64(scores)))
+        for run in slices(len(matrix), max(1, (block_rows(head) if owner is head else owner.block_rows) // 2)):
+            with evaluating(owner):
+                rows = matrix.take(run) if owner is head else owner.embed(matrix, run)
+            yield read_scores(head, rows, lambda scores: predictor.logits(as_float64(scores)))
 
     fits = len(matrix) * head.num_classes * torch.float64.itemsize <= budget_of(head)
     kept, priors = list(logits()) if fits else None, old

@@ -34,8 +34,9 @@ def settings_from(data: Any, keywords: dict[str, Any]) -> TrainSettings:
         flat["data._target_"] = data
     if "fit" in flat:
         flat["fit.kind"] = flat.pop("fit")
-    if "backbone" in flat:
-        flat["backbone.network"] = _built_in(flat.pop("backbone"), _BACKBONE_TARGETS, "backbone")
+    if "backbone" in flat or flat.get("backbone.network") in list(_BACKBONE_TARGETS):
+        given = flat.pop("backbone", flat.get("backbone.network"))
+        flat["backbone.network"] = _built_in(given, _BACKBONE_TARGETS, "backbone")
     flat["method"] = _built_in(flat["method"], _METHOD_TARGETS, "method")
     if _needs_gradient_steps(flat["method"]):
         flat.setdefault("fit.kind", "sgd")

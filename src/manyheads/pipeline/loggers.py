@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,6 +19,8 @@ _DEFAULTS = TrainerSettings.defaults()["logger"]
 @contextmanager
 def logging_run(settings: TrainSettings, folder: Path | None, recorded: dict[str, Any]) -> Iterator[Any]:
     """The logger, or None. It is given the `recorded` settings at once, so that one that is amiss costs no fit."""
+    if settings.resume:  # the earlier epochs are logged again
+        warnings.filterwarnings("ignore", "Experiment logs directory")
     try:
         logger = _built(settings, folder)
         if logger and _takes_figures_with_the_settings(logger):

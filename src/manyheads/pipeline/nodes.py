@@ -5,13 +5,14 @@ import pkgutil
 from functools import partial
 from typing import Any
 
-from manyheads.errors import InputError
+from manyheads.errors import InputError, listed
 from manyheads.pipeline.settings import Node
 
 
 def target_of(node: Node) -> Any:
     """A class or function, or an object that is built already."""
-    target = node.get("_target_", "")
+    if (target := node.get("_target_")) is None:
+        raise InputError(f"the arguments {listed(list(node))} are given, but not what they are for; name that too.")
     try:
         return pkgutil.resolve_name(target) if isinstance(target, str) else target
     except (ImportError, AttributeError, ValueError) as error:

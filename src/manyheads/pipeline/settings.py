@@ -137,7 +137,7 @@ class TrainSettings(Keys):
     folds: int | None = key(None, "cross-validate in so many folds, however many rows there are", FOLDS)
     label_smoothing: float = key(0.0, "the share of each target that is spread evenly", SHARE)
     calibrate: bool = key(True, "fit a temperature on the validation scores")
-    tune_thresholds: bool = key(True, "for method=multilabel: give each label its best F1 cut")
+    tune_thresholds: bool = key(True, "for method=multilabel: give each label its best F1 threshold")
     positive: Any = key(None, "of two classes, the one to find; by default the rarer", TEXT)
     threshold: float | None = key(None, "predict that class, or each label, above this probability", SHARE)
     min_precision: float | None = key(
@@ -158,6 +158,8 @@ class TrainSettings(Keys):
             raise InputError(f"fit={self.fit.kind} solves a head alone; with a backbone, use fit=sgd.")
         if self.folds and isinstance(self.fit, FinetuneSettings):
             raise InputError("fit=finetune trains its encoder once, so it cannot cross-validate. Leave folds out.")
+        if self.coverage_per_class and self.coverage is None:
+            raise InputError("coverage_per_class needs the coverage to hold; add one, such as coverage=0.9.")
         if self.resume and self.out is None:
             raise InputError("resume needs out, the folder of the interrupted run.")
         cuts = [name for name in ("threshold", "min_precision", "min_recall") if getattr(self, name) is not None]
@@ -225,7 +227,7 @@ class PredictSettings(ParseOptions):
     id: Any = key(None, "a column to carry through, or [a,b]", NAMES)
     top_k: int | None = key(None, "write the k likeliest classes, not all; 5 above 1,000 classes", COUNT)
     threshold: float | None = key(
-        None, "for the positive one of two classes, or all labels, in place of the saved cut", SHARE
+        None, "for the positive one of two classes, or all labels, in place of the saved one", SHARE
     )
     device: Device = key("auto", "or cpu, or cuda")
 

@@ -102,7 +102,7 @@ def read_data(settings: TrainSettings, report: Reporter) -> tuple[Splits, Descri
         splits, notes = split_dataset(dataset, settings), list(dataset.notes)
         encoders.check_used(splits.inputs.encoders, splits.columns)
     if isinstance(settings.data, FileSettings) and dataset.test and (seen := count_test_rows_seen(splits)):
-        notes.append(f"{seen:,} of the {len(dataset.test):,} test rows also stand in the training data.")
+        notes.append(f"{seen:,} of the {len(dataset.test):,} test rows also occur in the training data.")
     if splits.train.times is not None:
         notes.append(
             periods(splits, dataset.origins.get("train", Origins()).table, getattr(settings.data, "time", None))

@@ -1,4 +1,4 @@
-"""Whether a column has moved far from training: by much, and by more than the draw of so few rows would explain."""
+"""Whether a column has drifted from training: by much, and by more than the draw of so few rows would explain."""
 
 import math
 from collections.abc import Callable
@@ -20,9 +20,7 @@ def moved_number(then: Profile, now: Profile, shown: Callable[[float], str]) -> 
     # A few rows decide the mean and the spread of a column that is seldom other than 0, or has a heavy tail.
     tail_noise = _noise(then, now) * math.sqrt(max(1, then.kurtosis[0] - 1))
     if abs(now.mean[0] - then.mean[0]) > max(_FAR_MEAN, _noise(then, now), _noise(then, now) * tail_noise / _BY_CHANCE):
-        return (
-            f"held to the model's bounds, the mean is {shown(now.mean[0])}, against {shown(then.mean[0])} in training"
-        )
+        return f"after clipping, the mean is {shown(now.mean[0])}, against {shown(then.mean[0])} in training"
     ratio = now.deviation[0] / then.deviation[0] if then.deviation[0] else 1
     if ratio > _FAR_SPREAD and ratio**2 > 1 + 2 * tail_noise:
         return f"it varies {ratio:.1f} times as much as in training"

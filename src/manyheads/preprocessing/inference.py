@@ -81,7 +81,7 @@ def _text(column: Column, encoder_for: EncoderFor) -> Verdict:
         return EmbeddedText(column.name, encoder.width, encoder=encoder), f"text, encoded by {encoder.name}"
     if (words := Words.learn(column)) is None:
         return None, "left out: text in which nothing repeats"
-    return words, f"text: TF-IDF of {len(words.words):,} words and pairs, and {len(words.letters):,} runs of letters"
+    return words, f"text: TF-IDF of {len(words.words):,} word n-grams and {len(words.letters):,} character n-grams"
 
 
 def infer_column(column: Column, marks: DecimalMarks, is_picked: bool, is_categorical: bool) -> Verdict:
@@ -176,7 +176,7 @@ def _scaled(kind: type[Number], column: Column, parsed: Parsed, **spelling: Any)
     outliers = int(((present < bounds[0]) | (present > bounds[1])).sum()) if len(varying) else 0
     remarks = [encoder.kind + (f" in {encoder.unit}" if encoder.unit else "")]
     remarks += [f"{missing:,} missing filled with the mean"] if missing else []
-    return encoder, ", ".join(remarks + ([f"{outliers:,} far out held to a bound"] if outliers else []))
+    return encoder, ", ".join(remarks + ([f"{outliers:,} outliers clipped"] if outliers else []))
 
 
 def _categories(column: Column, is_picked: bool) -> Verdict:

@@ -1,4 +1,4 @@
-"""Figures that run through all possible cuts, and mark the model's own."""
+"""Figures that run through all thresholds, and mark the model's own."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def precision_recall_figure(curves: dict[int, Tensor], labels: list[str], per_cl
     for axes, (label, curve) in zip(panels, curves.items(), strict=True):
         axes.plot(*curve.numpy(), color=BLUE, linewidth=1.2, clip_on=False)
         axes.plot(per_class["recall"][label], per_class["precision"][label], "o", color=ORANGE, clip_on=False)
-        axes.set_title(f"{short(labels[label], 16)}\ncut {cuts[label]:.2f}", fontsize=8.5)
+        axes.set_title(f"{short(labels[label], 16)}\nthreshold {cuts[label]:.2f}", fontsize=8.5)
         axes.set(xlim=(0, 1), ylim=(0, 1), xticks=[0, 1], yticks=[0, 1])
     figure.supxlabel("Recall", fontsize=9)
     figure.supylabel("Precision", fontsize=9)
@@ -29,7 +29,7 @@ def roc_figure(curve: Tensor, measured: dict[str, Any], positive: int) -> Figure
     axes.plot(*curve.numpy(), color=BLUE, clip_on=False, label=f"ROC AUC {measured['roc_auc']:.3f}")
     negatives = np.delete(measured["confusion_matrix"], positive, 0) if "confusion_matrix" in measured else None
     if negatives is not None:
-        _mark(axes, negatives[:, positive].sum() / negatives.sum(), measured["recall"], "The model's cut")
+        _mark(axes, negatives[:, positive].sum() / negatives.sum(), measured["recall"], "The model's threshold")
     axes.legend(loc="lower right")
     return figure
 
@@ -40,7 +40,7 @@ def positive_class_figure(curve: Tensor, measured: dict[str, Any], positive: int
     axes.axhline(support[positive] / sum(support), color=FAINT, zorder=0)
     axes.plot(*curve.numpy(), color=BLUE, clip_on=False, label=f"Average precision {measured['average_precision']:.3f}")
     if measured["precision"]:
-        _mark(axes, measured["recall"], measured["precision"], "The model's cut")
+        _mark(axes, measured["recall"], measured["precision"], "The model's threshold")
     axes.legend(loc="lower left")
     return figure
 
@@ -54,7 +54,7 @@ def answered_figure(curve: Tensor, measured: dict[str, Any]) -> Figure:
     axes.lines[0].set_clip_on(bool(curve[1].min() < lowest))
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     if "answered_accuracy" in measured:
-        _mark(axes, measured["answered"], measured["answered_accuracy"], "The model's cut")
+        _mark(axes, measured["answered"], measured["answered_accuracy"], "The model's threshold")
         axes.legend(loc="lower left")
     return figure
 

@@ -31,7 +31,7 @@ def print_summary(result: Result, screen: Console) -> None:
         (header, *rows), text_columns = view.layout.confusion_table(view.classes, view.evaluation.figures)
         screen.print("", table([header, *_first(rows)], left=text_columns))
     if moved := view.figures.get("moved_columns"):
-        screen.print("", table([("Moved far from training", ""), *_first(list(moved.items()))], left=2))
+        screen.print("", table([("Drifted from training", ""), *_first(list(moved.items()))], left=2))
     for warning in metrics["warnings"]:
         screen.print(plain(f"Warning: {warning}"), style="yellow")
 

@@ -67,7 +67,7 @@ class RunView:
         if key == "test_before_calibration" and (
             "thresholds" in self.metrics or self.metrics.get("threshold", 0.5) != 0.5
         ):
-            return "Test, raw and cut at 0.5"
+            return "Test, uncalibrated, at 0.5"
         return (FIGURE_NAMES | STAGE_NAMES | self.layout.names)[key]
 
     @property

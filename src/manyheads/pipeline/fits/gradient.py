@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from manyheads.atomic import writing
@@ -61,6 +62,8 @@ def run_trainer(
         trainer = _trainer(settings, sgd, arguments, folder, validates, context.report)
         last = folder / LAST_CHECKPOINT
         resumed = _restore(module, last) if settings.resume and last.is_file() else None
+        if resumed and isinstance(logger, CSVLogger):
+            _log_again(logger, resumed["history"], resumed["global_step"])
         try:
             if not (resumed and resumed["has_ended"]):
                 with writing(last):
@@ -120,14 +123,21 @@ def _scheduler(node: Node, optimizer: Any, steps: int) -> Any:
 
 
 def _restore(module: ClassifierModule, path: Path) -> dict[str, Any]:
-    """Load a checkpoint's weights, and return its history and whether training had ended."""
+    """Load a checkpoint's weights, and return its history, its number of steps, and whether training had ended."""
     try:
         checkpoint = torch.load(path, "cpu", weights_only=True)
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"])
-        return {name: checkpoint[name] for name in ("history", "has_ended")}
+        return {name: checkpoint[name] for name in ("history", "global_step", "has_ended")}
     except (RuntimeError, KeyError, EOFError, pickle.UnpicklingError) as error:
         raise InputError(f"{path} is damaged, or is of another model. Delete it, and the run starts over.") from error
+
+
+def _log_again(logger: CSVLogger, history: list[dict[str, Any]], steps: int) -> None:
+    """The CSV logger deletes its file when it starts, so a resumed run gives it the earlier epochs once more."""
+    for epoch, figures in enumerate(history):
+        logger.log_metrics(figures | {"epoch": epoch}, step=steps * (epoch + 1) // len(history) - 1)
+    logger.save()
 
 
 class _Epochs(Callback):

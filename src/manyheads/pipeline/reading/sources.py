@@ -252,7 +252,7 @@ def _origins(parts: dict[str, Any], sizes: list[int]) -> Origins:
 def _keep_together(file: Labelled, copies: np.ndarray) -> None:
     file.groups = joined_groups(copies, file.groups)
     repeats = len(copies) - copies.max() - 1
-    file.notes.append(f"{repeats:,} rows are copies of others. Copies stay on one side of every split.")
+    file.notes.append(f"{repeats:,} rows are duplicates of others. Duplicates stay on one side of every split.")
 
 
 def _checksums(given: Given, roles: dict[str, Roles]) -> dict[str, str]:
