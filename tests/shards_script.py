@@ -79,9 +79,19 @@ def a_bare_weight_that_no_rank_holds_whole(mesh):
     slopes = [mh.linear_cross_entropy(features, one, target, logit_scale=scale) for one in (sharded, weight)]
     near(*(torch.autograd.grad(loss, scale)[0] for loss in slopes), 1e-4)
     rank = mesh.get_local_rank()
-    for rows, labels in ((features.roll(rank, 0), target), (features, target.roll(rank))):  # with the same norms
+    is_last, table = torch.arange(20) == 19, torch.nn.functional.one_hot(target, 1001).float()
+    for rows, labels in (
+        (features.roll(rank, 0), target),  # with the same norm
+        (features.roll(rank, 0).masked_fill(is_last[:, None], 1e30), target),
+        (features, target.roll(rank)),
+        (features, target.where(~is_last, 999 + rank)),
+        (features, table.where(~is_last[:, None], rank * table)),
+    ):
         with pytest.raises(mh.InputError, match="different rows"):
             mh.linear_cross_entropy(rows, sharded, labels)
+    soft = torch.rand(20, 1001, requires_grad=True)
+    losses = [mh.linear_cross_entropy(features, one, soft) for one in (sharded, weight)]
+    near(*(torch.autograd.grad(loss, soft)[0] for loss in losses), 1e-5)
 
 
 def sequence_parallel_input(mesh):
@@ -121,6 +131,10 @@ def what_needs_whole_rows_is_refused(mesh):
     ):
         with pytest.raises(mh.InputError, match="tensor-parallel plan"):
             mistake()
+    with pytest.raises(mh.InputError, match="no second derivatives"):
+        torch.autograd.grad(head.loss(features, target), head.weight, create_graph=True)
+    with pytest.raises(mh.InputError, match="to_dense"):
+        head.loss(features.to_sparse(), target)
     head.register_forward_hook(lambda module, inputs, scores: 2 * scores)
     with pytest.raises(mh.InputError, match="a hook"):
         head.loss(features, target)

@@ -139,3 +139,11 @@ def test_a_target_or_teacher_that_changes_before_backward_is_refused(variant):
         changed.detach().zero_()
         with pytest.raises(mh.InputError, match="changed in place"):
             values.sum().backward()
+
+
+def test_a_soft_capped_teacher_makes_one_table_of_scores():
+    teacher, features = make("softmax", variant="capped"), torch.randn(3, 5).double()
+    with torch.no_grad(), torch.profiler.profile(profile_memory=True) as profile:
+        scores = teacher(features)
+    assert sum(event.self_cpu_memory_usage >= scores.nbytes for event in profile.events()) == 1
+    near(scores, teacher(features), 0)

@@ -7,6 +7,7 @@ from torch.distributions import Categorical
 from torch.nn.functional import cross_entropy
 
 import manyheads as mh
+from manyheads.kernels import rows
 from manyheads.losses.walk import Walk
 
 WIDTH, CLASSES, ROWS, BUDGET = 96, 3101, 40, 2**17
@@ -88,3 +89,15 @@ def test_a_target_that_changes_before_backward_is_refused():
     target += 0
     with pytest.raises(mh.InputError, match="changed in place"):
         losses.sum().backward()
+
+
+@pytest.mark.skipif(rows.LIBRARY is None, reason="the kernel is not built")
+def test_a_row_that_is_almost_surely_right_keeps_its_digits():
+    head, _, target = problem(torch.float32, bias=False)
+    features = (90 * head.weight.detach()[target.clamp_(min=0)]).requires_grad_()
+    others = (features.double() @ head.weight.double().T).softmax(-1).scatter(1, target[:, None], 0).sum(1)
+    assert others.median() < 1e-6
+    found, expected = head.log_prob(features, target), (-others).log1p()
+    near(found / expected, torch.ones(ROWS), 1e-3)
+    ours, right = (torch.autograd.grad(one.sum(), features)[0] for one in (found, expected))
+    assert ((ours - right).norm(dim=1) / right.norm(dim=1)).max() < 1e-3

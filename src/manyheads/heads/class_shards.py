@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from manyheads.errors import InputError
 from manyheads.heads.linear import HeadLinear, first_parameter, why_not_fusable
 from manyheads.heads.sharding import DTENSOR, gathered, is_hook_of, is_sharded, unsharded
+from manyheads.losses.tasks import Task
 from manyheads.matrix import is_sparse
+from manyheads.memory import slices
 
 _SAME_ROWS = 1e-4  # relative to the norm of the rows
 _CPU_CHECKSUM_ENTRIES, _GPU_CHECKSUM_ENTRIES = 2**16, 2**22  # that are summed at once
@@ -21,6 +23,7 @@ def all_rows(head: nn.Module, features: Tensor) -> Tensor:
         for module in head.modules():
             for hook in module._forward_pre_hooks.values():
                 if is_hook_of(hook, (DTENSOR,)):
+                    _refuse_sparse(features)
                     features = hook(module, (features,))
     return gathered(features)
 
@@ -51,20 +54,23 @@ class ClassShard:
         if reason := why_not_fusable(self.head):
             raise InputError(f"this head cannot be scored a shard of its classes at a time: {reason}. Remove that.")
         if isinstance(scale := self.head._logit_scale, Tensor):
-            vars(self.head)["_logit_scale"] = self._replicated(gathered(scale))
+            vars(self.head)["_logit_scale"] = self.replicated(gathered(scale))
 
-    def shared(self, features: Tensor, *others: Tensor) -> Tensor:
-        """The features, such that their gradient is summed over the shards. They and the `others` must be the same on
+    def shared(self, features: Tensor, task: Task | None = None) -> Tensor:
+        """The features, such that their gradient is summed over the shards. They and the task must be the same on
         every rank, which a weight that only FSDP has sharded does not promise."""
-        entries = features.detach().to_sparse_coo().coalesce() if is_sparse(features) else None
-        parts = (features,) if entries is None else (entries.indices(), entries.values())
-        marks = self.stacked(torch.stack([_checksum(one.detach()) for one in (*parts, *others)]))
-        if ((marks - marks[:1]).abs() > _SAME_ROWS * marks[:1, :, :1]).any():
+        _refuse_sparse(features)
+        parts = [features] if task is None else [features, task.weight, _target_by_row(task)]
+        marks = self.stacked(torch.stack([_checksum(part.detach()) for part in parts]))
+        differ = ((marks - marks[:1]).abs() > _SAME_ROWS * marks[:1, :, :1]).any()
+        if not differ and task is not None and task.target.ndim == 1:  # the ranks now have equally many rows
+            differ = (self.stacked(task.target) != task.target).any()
+        if differ:
             raise InputError(
                 "this weight is sharded over the classes, and its ranks were given different rows. Give them all the "
                 "same features and target. Under FSDP, call the head inside the forward of the module that shards it."
             )
-        return self._replicated(features)
+        return self.replicated(features)
 
     def stacked(self, own: Tensor) -> Tensor:
         """(ranks, ...) from each rank's (...), with gradients."""
@@ -77,20 +83,41 @@ class ClassShard:
         padded = self.stacked(nn.functional.pad(own, (0, max(widths) - own.shape[1])))
         return torch.cat([part[:, :width] for part, width in zip(padded, widths, strict=True)], 1)
 
-    def _replicated(self, tensor: Tensor) -> Tensor:
+    def replicated(self, tensor: Tensor) -> Tensor:
         """What every rank uses for its own classes gets the sum of their gradients."""
         from torch.distributed.tensor import Partial, Replicate
 
         return self._from_local(tensor, self._mesh, [Replicate()]).to_local(grad_placements=[Partial()])
 
 
+def _refuse_sparse(features: Tensor) -> None:
+    if is_sparse(features):
+        raise InputError("tensor parallelism takes no sparse features; pass features.to_dense().")
+
+
+def _target_by_row(task: Task) -> Tensor:
+    """(N,): a number for each row that depends on its whole target."""
+    if task.target.ndim == 1:
+        return task.target
+    signs, most = _signs(0, task.num_classes, task.weight.device)[0], _entries_at_once(task.weight) // task.num_classes
+    sums = [(task.dense_target(run).detach().float() * signs).sum(1) for run in slices(len(task), max(1, most))]
+    return torch.cat(sums) if sums else task.weight
+
+
 def _checksum(tensor: Tensor) -> Tensor:
     """The norm, and two sums that depend on each entry's place. Normalised features all have the same norm."""
-    values = tensor.flatten()
-    size, sums = _CPU_CHECKSUM_ENTRIES if values.is_cpu else _GPU_CHECKSUM_ENTRIES, values.new_zeros(3).float()
-    for start in range(0, len(values), size):
-        part = values[start : start + size].float().nan_to_num(0, 0, 0)
-        places = torch.arange(start + 1, start + 1 + len(part), device=part.device)
-        signs = (((places * multiplier >> 16) & 1) * 2.0 - 1 for multiplier in (2_654_435_761, 2_246_822_519))
-        sums += torch.stack([(part * factors).sum() for factors in (part, *signs)])
+    values, sums = tensor.flatten(), torch.zeros(3, dtype=torch.float32, device=tensor.device)
+    for run in slices(len(values), _entries_at_once(values)):
+        part = values[run].float().nan_to_num(0, 0, 0).asinh()  # so that one huge entry cannot hide the others
+        sums += torch.stack([(part * factors).sum() for factors in (part, *_signs(run.start, run.stop, part.device))])
     return torch.cat([sums[:1].sqrt(), sums[1:]])
+
+
+def _signs(start: int, stop: int, device: torch.device) -> list[Tensor]:
+    """Two patterns of ±1 over these places, which look random and are the same on every rank."""
+    places = torch.arange(start + 1, stop + 1, device=device)
+    return [((places * multiplier >> 16) & 1) * 2.0 - 1 for multiplier in (2_654_435_761, 2_246_822_519)]
+
+
+def _entries_at_once(tensor: Tensor) -> int:
+    return _CPU_CHECKSUM_ENTRIES if tensor.is_cpu else _GPU_CHECKSUM_ENTRIES

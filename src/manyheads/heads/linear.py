@@ -67,7 +67,7 @@ class HeadLinear(nn.Linear):
         """
         features = checked_features(features, self.in_features)
         if WRAPPED not in self._modules:
-            return soft_capped(affine(*self._operands(features)), self._softcap)
+            return soft_capped(affine(*self._operands(features)), self._softcap, in_place=not torch.is_grad_enabled())
         scores = self.get_submodule(WRAPPED)(features.to(product_dtype(first_parameter(self))))
         return soft_capped(scores if self._logit_scale is None else self._logit_scale * scores, self._softcap)
 

@@ -1,6 +1,7 @@
 """From features and a task to a value for each row, by whichever route suits the head and keeps to its budget."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -25,7 +26,6 @@ TaskReader = Callable[[torch.Size], Task]  # which is given the leading shape of
 _RECOMPUTED_TABLES = 8  # of the size of the scores, which leaves room for whatever a hook or an adapter makes
 # A batch that fits the budget is still walked if that spares a product of so many multiplications.
 _WORTH_DROPPING = 2**22
-_CHECKED_TARGETS = 16  # rows of a target, which may be too large to compare whole between ranks
 
 
 class RowValues(NamedTuple):
@@ -114,8 +114,17 @@ def _in_blocks(head: HeadLinear, features: Tensor, task: Task, summed: bool) -> 
 
 
 def _over_shards(shard: ClassShard, features: Tensor, task: Task) -> Tensor:
+    if task.target.requires_grad:
+        task = replace(task, target=shard.replicated(task.target))
     shards = Shards(task, shard.all_classes)
     own_task = shards.task(shard.rank)
-    features = shard.shared(features, task.weight, task.dense_target(slice(0, min(_CHECKED_TARGETS, len(task)))))
-    own = _in_blocks(shard.head, features, own_task, summed=False)
+    own = _in_blocks(shard.head, shard.shared(features, task), own_task, summed=False)
+    if own.requires_grad:
+        own.register_hook(_refuse_second_derivatives)
     return shards.joined(shard.stacked(own))
+
+
+def _refuse_second_derivatives(gradient: Tensor) -> None:
+    """DTensor's exchange between the ranks would drop them in silence."""
+    if torch.is_grad_enabled():
+        raise InputError("a head that is sharded over its classes has no second derivatives; leave out create_graph.")

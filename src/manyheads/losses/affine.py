@@ -19,9 +19,11 @@ def affine(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return (scores if bias is None else scores + bias).to(dtype)
 
 
-def soft_capped(scores: Tensor, cap: float | None) -> Tensor:
+def soft_capped(scores: Tensor, cap: float | None, in_place: bool = False) -> Tensor:
     """Held smoothly within ±cap."""
-    return scores if cap is None else cap * (scores / cap).tanh()
+    if cap is None:
+        return scores
+    return scores.div_(cap).tanh_().mul_(cap) if in_place else cap * (scores / cap).tanh()
 
 
 def product_dtype(weight: Tensor) -> torch.dtype:

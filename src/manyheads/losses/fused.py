@@ -56,7 +56,8 @@ def fused_loss(features: Tensor, weight: Tensor, bias: Tensor | None, task: Task
 
 
 def _shards_for_tall_blocks(walk: Walk, features: Tensor) -> list[slice]:
-    """Where no gradient is found on the way, a block need not hold all classes of its rows, and can hold more rows."""
+    """If gradients wait for backward, the softmax's normaliser is known by then. A block then need not hold all classes
+    of its rows, and so can hold more rows."""
     task, count = walk.task, 1
     if is_quick_in_shards(task) and not is_sparse(features):
         wanted = math.ceil(min(_TALL_BLOCK, len(task)) / walk.block_rows)
@@ -65,7 +66,7 @@ def _shards_for_tall_blocks(walk: Walk, features: Tensor) -> list[slice]:
 
 
 class _Losses(torch.autograd.Function):
-    """The rows' losses in each walk, (walks, N, ...), or their sum.
+    """The rows' losses in each walk, (walks, N, ...), or if `summed`, their sum. The walks are those of the `task`.
 
     The sum's gradients are known but for one factor, so they are found on the way: three products in all. A factor for
     each row is known only in backward, which therefore computes the scores again.

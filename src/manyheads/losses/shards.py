@@ -70,12 +70,14 @@ class Shards:
         if self._reads_indices:
             target = self._whole.target[:, None]
             has_class = torch.stack([(target >= one.start) & (target < one.stop) for one in self._classes])
-            shards = shards._replace(cross_entropy=shards.cross_entropy.where(has_class, 0), target_mass=has_class)
+            of_own_class = shards.cross_entropy.where(has_class, 0)
+            shards = shards._replace(cross_entropy=of_own_class, target_mass=has_class.to(values.dtype))
         return weighted(_value(self._whole.loss, _joined(shards)), self._whole.weight)
 
 
 def is_quick_in_shards(task: Task) -> bool:
-    """Whether it is a softmax of class indices, whose shards take no more work than the whole."""
+    """Whether it is a softmax of class indices, whose shards take no more work than the whole. A `Composed` loss is
+    not, since its function may mix the scores of a row."""
     loss: Any = task.loss
     while isinstance(loss, Elementwise):
         loss = loss.loss
@@ -106,12 +108,15 @@ def _shard_of(loss: Any, classes: slice) -> Loss:
 
 def _joined(shards: Statistics) -> Statistics:
     """A class's probability is that of its shard, times that of the class within the shard."""
-    log_shares = shards.log_normalizer.log_softmax(0)
+    best, place = shards.log_normalizer.max(0, keepdim=True)
+    shifted = (shards.log_normalizer - best).scatter(0, place, 0)  # or its gradient would be 1 − 1 + what counts
+    # Their log_softmax, but with the others summed apart, so that a row which is almost surely right keeps its digits.
+    log_shares = shifted - shifted.exp().scatter(0, place, 0).sum(0).log1p()
     return Statistics(
         (shards.cross_entropy - shards.target_mass * log_shares).sum(0),
         (log_shares.exp() * (shards.entropy - log_shares)).sum(0),
         shards.log_normalizer.logsumexp(0),
-        shards.target_mass.sum(0).to(log_shares.dtype),
+        shards.target_mass.sum(0),
     )
 
 
