@@ -58,7 +58,7 @@ def race(rows, width, classes, budget, device):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--features", type=int, nargs="+", default=[64, 256])
+    parser.add_argument("--features", type=int, nargs="+", default=[64, 256, 1024])
     parser.add_argument("--budget", type=int, default=16, help="MiB")
     parser.add_argument("--shrink", type=int, default=1, help="divide the rows and the classes by this")
     options = parser.parse_args()

@@ -48,6 +48,17 @@ def test_cross_entropy_with_scale_cap_and_z_loss(budget, reduction, scale, cap, 
         same_gradients(head.loss(features, target, **options), expected, features)
 
 
+@pytest.mark.parametrize("classes", [2048, 2049, 5003])
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_classes_that_take_several_products(classes, has_bias, is_sparse):
+    features, weight = torch.randn(40, 5, dtype=torch.float64), torch.randn(classes, 5).double().requires_grad_()
+    bias, target = torch.randn(classes).double() if has_bias else None, torch.randint(classes, (40,))
+    expected = functional.cross_entropy(functional.linear(features, weight, bias), target)
+    features = features.to_sparse() if is_sparse else features
+    same_gradients(mh.linear_cross_entropy(features, weight, target, bias, memory_budget=2**18), expected, weight)
+
+
 @pytest.mark.parametrize("budget", BUDGETS)
 def test_binary_cross_entropy_and_a_scale_that_is_learnt(budget):
     (features, weight, bias, _), scale = operands(), torch.tensor([1.7], dtype=torch.float64, requires_grad=True)

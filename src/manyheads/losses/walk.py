@@ -12,10 +12,12 @@ from manyheads.losses.affine import affine
 from manyheads.losses.parts import differentiate_, makes_no_copies, terms_of
 from manyheads.losses.protocol import is_fused, row_shape
 from manyheads.losses.tasks import EVERY, Block, Task, add_rows, weighted
-from manyheads.matrix import Rows, count_rows, take_rows
+from manyheads.matrix import Rows, count_rows, is_sparse, take_rows
 from manyheads.memory import at_least_float32, rows_within, slices
 
 _CPU_CACHE_BYTES = 2**21
+# On a CPU, products of this many classes are up to 1.3 times as fast as one product of tens of thousands.
+_CPU_PRODUCT_CLASSES = 2048
 # The working copies that a loss makes of a part of the scores: the cross-entropy of class indices, a softmax's
 # statistics, another loss whose gradient is written out, and one that is left to autograd.
 _SOFTMAX_COPIES, _STATISTICS_COPIES, _FUSED_COPIES, _AUTOGRAD_COPIES = 1, 3, 6, 16
@@ -145,7 +147,11 @@ def _affine_into(scores: Tensor, inputs: Tensor, weights: Tensor, bias: Tensor |
         torch.bmm(inputs, weights.mT, out=scores)
         if bias is not None:
             scores += bias[:, None]
-    elif bias is None:
-        torch.mm(inputs, weights.T, out=scores)
-    else:
-        torch.addmm(bias, inputs, weights.T, out=scores)
+        return
+    step = _CPU_PRODUCT_CLASSES if scores.is_cpu and not is_sparse(inputs) else len(weights)
+    for start in range(0, len(weights), step):
+        run = slice(start, start + step)
+        if bias is None:
+            torch.mm(inputs, weights[run].T, out=scores[:, run])
+        else:
+            torch.addmm(bias[run], inputs, weights[run].T, out=scores[:, run])
