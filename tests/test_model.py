@@ -44,7 +44,7 @@ def test_format_2_keeps_the_cuts_and_the_profile_of_training():
     assert (model.positive, model.threshold) == ("stays", expected["threshold"])
     assert model.predict(expected["rows"]).tolist() == expected["predictions"]
     assert model.predict_unsure(expected["rows"]).tolist() == expected["unsure"]
-    with pytest.warns(mh.DataWarning, match="'plan' has moved"):
+    with pytest.warns(mh.DataWarning, match="'plan' has drifted"):
         mh.evaluate(model, churn().assign(plan="yearly"))
 
 
