@@ -55,7 +55,7 @@ def test_the_gpu_benchmark_of_the_fit_runs():
 
 
 def test_the_benchmark_of_the_loss_races_equal_losses():
-    rows = [line.split("|") for line in script("benchmarks/loss", "--shrink", 16).splitlines()[2:]]
+    rows = [line.split("|") for line in script("benchmarks/loss", "--shrink", 16).splitlines()[2:] if "|" in line]
     assert len({(row[1], round(float(row[5]), 1)) for row in rows if row[5].strip()}) == 2
 
 

@@ -42,12 +42,16 @@ RUNS = {
     "cifar": PHOTOS,
     "cifar-resnet": f"{PHOTOS} encoder=microsoft/resnet-50",
 }
+RUNS |= {
+    f"{name}-{seed}": f"data=file data.path=data/penguins/{name}.csv data.target={target} seed={seed}"
+    for name, target in (("penguins", "species"), ("penguins-raw", "Species"))
+    for seed in range(5)
+}
 FIGURES = ("accuracy", "log_loss", "calibration_error", "macro_f1", "micro_f1", "roc_auc", "average_precision")
 FIGURES += ("precision", "recall", "answered", "answered_accuracy")
 
 
-def prepare(folder):
-    data = Path(os.environ["MANYHEADS_DATA"]).resolve()
+def prepare(folder, data):
     (folder / "data").symlink_to(data)
     pd.read_csv(data / "banking77" / "train.csv").groupby("category").head(8).to_csv(folder / "few.csv", index=False)
     with zipfile.ZipFile(data / "cifar" / "images.zip") as archive:
@@ -62,9 +66,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"The runs: {', '.join(RUNS)}.")
     parser.add_argument("runs", nargs="*", default=RUNS)
     options = parser.parse_args()
+    if "MANYHEADS_DATA" not in os.environ:
+        parser.error("set MANYHEADS_DATA to the folder of data that docs/benchmarks.md describes.")
     os.environ["MANYHEADS_CACHE"] = "off"
     with tempfile.TemporaryDirectory() as temporary:
-        prepare(folder := Path(temporary))
+        prepare(folder := Path(temporary), Path(os.environ["MANYHEADS_DATA"]).resolve())
         print_row("Run", "Time", "Peak memory", "Fit time", "Test", "Before calibration", header=True)
         for name in options.runs:
             cost = command_cost(f"train {RUNS[name]} out={name}", folder)

@@ -8,12 +8,14 @@ On a GPU, Liger Kernel and Cut Cross-Entropy join the race if they are installed
 import argparse
 from functools import partial
 from importlib.util import find_spec
+from unittest import mock
 
 import torch
 from measure import least_seconds_in_turn, measured, print_row
 from torch.nn import functional
 
 from manyheads.heads import MultiLabelHead, SoftmaxHead
+from manyheads.kernels import rows as row_kernels
 from manyheads.losses.targets import LabelIndices
 
 SHAPES = {
@@ -51,6 +53,11 @@ def sigmoid_rivals(features, head, target):
     )
 
 
+def without_kernel(loss_of):
+    with mock.patch.object(row_kernels, "LIBRARY", None):
+        return loss_of()
+
+
 def race(kind, rows, width, classes, device):
     like = {"device": device, "dtype": torch.bfloat16 if device == "cuda" else torch.float32}
     head = (SoftmaxHead if kind == "softmax" else MultiLabelHead)(width, classes, bias=False, **like)
@@ -65,6 +72,8 @@ def race(kind, rows, width, classes, device):
         return torch.mm(features, head.weight.T, out=table) @ head.weight, table.T @ features
 
     losses = dict((softmax_rivals if kind == "softmax" else sigmoid_rivals)(features, head, target))
+    if device == "cpu":
+        losses["manyheads without its C kernel"] = partial(without_kernel, losses["manyheads"])
     steps = {name: lambda own=own: torch.autograd.grad(own(), [features, head.weight]) for name, own in losses.items()}
     bare, *seconds = least_seconds_in_turn([bare_products, *steps.values()], 5, device)
     print_row(kind, "three bare products", f"{bare:.3f} s", "", "", "")
@@ -77,6 +86,17 @@ def race(kind, rows, width, classes, device):
         )
 
 
+def race_on_a_tiny_batch(device):
+    head, features = SoftmaxHead(64, 10, device=device), torch.randn(32, 64, device=device)
+    target = torch.randint(10, (32,), device=device)
+    steps = [
+        lambda: head.loss(features, target).backward(),
+        lambda: functional.cross_entropy(functional.linear(features, head.weight, head.bias), target).backward(),
+    ]
+    ours, dense = least_seconds_in_turn(steps, 200, device)
+    print(f"\nWith 32 rows, 64 features and 10 classes: {1000 * ours:.2f} ms, against {1000 * dense:.2f} ms for torch.")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=SHAPES)
@@ -86,3 +106,4 @@ if __name__ == "__main__":
     print_row("Loss", "Route", "Time", "Extra memory", "Value", "Times the products", header=True)
     for kind, shape in SHAPES[options.device].items():
         race(kind, *(size // options.shrink for size in shape), options.device)
+    race_on_a_tiny_batch(options.device)
