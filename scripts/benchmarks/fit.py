@@ -6,19 +6,19 @@ A part is one of: a problem's name, path, votes, scale. All run by default.
 """
 
 import argparse
+import math
 import statistics
 import time
 import warnings
 
 import numpy as np
 import torch
-from fit_peers import GOAL, TOLERANCES, seconds_of, trials
+from fit_peers import GOAL, path_seconds, seconds_of, settings, trials
 from fit_problems import PROBLEMS, SHAPES, embeddings
 from matplotlib.figure import Figure
 from measure import in_fresh_process, least_seconds, measured, print_row, timed
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsOneClassifier
-from threadpoolctl import threadpool_limits
 
 import manyheads as mh
 from manyheads.estimator import HeadClassifier
@@ -38,7 +38,7 @@ def race(name):
     sides = (lambda: mh.fit(head, features, target, l2=problem.l2), lambda: estimator.fit(features, target))
     result, ours = sides[0](), [[timed(side, 0.1)] for side in sides]
 
-    reached = sorted(trial for trial in trials(problem, optimum) if trial.gap <= GOAL)
+    reached = trials(problem, optimum)
     best = {trial: trial.seconds for trial in reached if trial.seconds <= 1.5 * reached[0].seconds}
     for _ in range(min(MOST_ROUNDS, 1 + int(ROUNDS_SECONDS / sum(best.values())))):
         for side, times in zip(sides, ours, strict=True):
@@ -85,7 +85,6 @@ def plot(ratios, file):
 
 
 def path():
-    """The peer is warm-started and, at each penalty, is timed only at the loosest tolerance that reaches the goal."""
     problem, penalties = PROBLEMS["banking77"], np.logspace(-2, -8, 20).tolist()
     features, target, head = problem.features, problem.target, problem.head()
     with measured() as cost:
@@ -95,22 +94,12 @@ def path():
     values = [problem.objective(one.weight, one.bias, one.l2) for one in results]
     gap = max(value / optimum - 1 for value, optimum in zip(values, optima, strict=True))
 
-    start, total = {}, 0.0
-    # Under small penalties the peer's float32 steps stop gaining, so from 1e-6 down it is given float64.
-    for l2, optimum in zip(penalties, optima, strict=True):
-        own_features = features if l2 > 1e-6 else features.astype(float)
-        for tol in (tol for tol in TOLERANCES if tol**2 <= 0.01 * l2 * optimum):
-            peer = LogisticRegression(C=1 / (l2 * len(target)), tol=tol, solver="newton-cg", warm_start=True)
-            vars(peer).update({name: part.copy() for name, part in start.items()})
-            with threadpool_limits(1), measured() as step:
-                peer.fit(own_features, target)
-            if problem.objective(peer.coef_, peer.intercept_, l2) / optimum - 1 <= GOAL:
-                break
-        start, total = {"coef_": peer.coef_, "intercept_": peer.intercept_}, total + step.seconds
+    peers, optimum_of = {}, dict(zip(penalties, optima, strict=True))
+    for setting in reversed(list(settings(problem))):  # newton-cg first, whose time cuts the slow L-BFGS paths short
+        peers[setting] = path_seconds(problem, setting, optimum_of, min(peers.values(), default=math.inf))
+    peer = min(peers, key=peers.get)
     ours = (milliseconds(cost.seconds), f"{gap:.0e}", sum(one.passes for one in results))
-    print_row(
-        "banking77 path", *ours, milliseconds(total), "newton-cg, 1 thread", f"**{total / cost.seconds:.1f}**", ""
-    )
+    print_row("banking77 path", *ours, milliseconds(peers[peer]), peer, f"**{peers[peer] / cost.seconds:.1f}**", "")
 
 
 def votes():

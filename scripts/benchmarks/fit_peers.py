@@ -1,20 +1,22 @@
 """scikit-learn and, if it is installed, Intel's extension of it, each at its best on one problem."""
 
 import itertools
+import math
 import os
+from functools import partial
 from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
-from measure import timed
+from measure import measured, timed
 from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsOneClassifier, OneVsRestClassifier
 from threadpoolctl import threadpool_limits
 
 GOAL = 1e-4
-TOLERANCES = [factor * 10.0**power for power in range(-2, -10, -1) for factor in (10, 5, 3, 2)]
 CORES = os.cpu_count()
+MOST_CHOLESKY_WEIGHTS = 2000  # in one model. Each of that solver's steps builds and factors their whole Hessian.
 
 
 class Setting(NamedTuple):
@@ -35,33 +37,33 @@ class Trial(NamedTuple):
 
 
 def settings(problem):
-    """Each setting that can solve the problem, with the loosest tolerance to try."""
-    solvers = problem.solvers or dict.fromkeys(["lbfgs", "newton-cg", "newton-cholesky", "liblinear"], TOLERANCES[0])
+    """Each setting that can solve the problem."""
     is_sparse, is_wrapped = sparse.issparse(problem.features), problem.method != "softmax"
+    weights = problem.features.shape[1] * (1 if is_wrapped or problem.is_binary else problem.classes)
     # The models of one-vs-rest and one-vs-one are shared among processes, which always pays.
     thread_counts = [CORES] if is_wrapped else [CORES, 1]
-    for (solver, loosest), threads in itertools.product(solvers.items(), thread_counts):
-        if solver == "liblinear":
-            if is_wrapped or (problem.is_binary and threads == 1):
-                yield Setting(False, solver, threads), loosest
-        elif solver != "newton-cholesky" or not is_sparse:
-            yield Setting(False, solver, threads), loosest
-            if solver != "newton-cholesky" and not (is_sparse or is_wrapped) and find_spec("sklearnex"):
-                # Its L-BFGS reaches the goal at far looser tolerances than scikit-learn's.
-                yield Setting(True, solver, threads), TOLERANCES[0] if solver == "lbfgs" else loosest
+    for solver, threads in itertools.product(["lbfgs", "newton-cg"], thread_counts):
+        yield Setting(False, solver, threads)
+        if solver == "lbfgs" and not is_sparse and find_spec("sklearnex"):  # its newton-cg returns scikit-learn's fit
+            yield Setting(True, solver, threads)
+    if weights <= MOST_CHOLESKY_WEIGHTS:
+        yield from (Setting(False, "newton-cholesky", threads) for threads in thread_counts)
+    if is_wrapped or problem.is_binary:
+        yield Setting(False, "liblinear", CORES if is_wrapped else 1)
 
 
 def estimator(problem, setting, tol):
     options = {"C": problem.c, "solver": setting.solver, "tol": tol, "max_iter": 10_000}
+    is_wrapped = problem.method != "softmax"
     if setting.solver == "liblinear":  # which penalises the bias; a large constant feature makes that negligible
         options["intercept_scaling"] = 10
     if setting.intel:
         from sklearnex.linear_model import LogisticRegression as IntelRegression
 
-        model = IntelRegression(**options, n_jobs=setting.threads)
+        model = IntelRegression(**options, n_jobs=1 if is_wrapped else setting.threads)
     else:
         model = LogisticRegression(**options)
-    if problem.method == "softmax":
+    if not is_wrapped:
         return model
     return (OneVsOneClassifier if problem.method == "ovo" else OneVsRestClassifier)(model, n_jobs=setting.threads)
 
@@ -82,14 +84,67 @@ def seconds_of(problem, setting, tol, patience):
         return timed(lambda: model.fit(problem.features, problem.target), patience), model
 
 
+def tightened(attempt, setting):
+    """The trials `attempt(setting, tol)`, by powers of ten until one reaches the goal, and then in the last step."""
+    loosest = 2 if setting.intel else -1  # Intel's L-BFGS reaches the goal at far looser tolerances
+    for power in range(loosest, -10, -1):
+        yield (trial := attempt(setting, 10.0**power))
+        if trial.gap <= GOAL:
+            for factor in (5, 3, 2):
+                yield (trial := attempt(setting, factor * 10.0**power))
+                if trial.gap <= GOAL:
+                    return
+            return
+
+
 def trials(problem, optimum):
-    """Each setting's tolerance is tightened until it reaches the goal, or is slower than another that does."""
-    OneVsRestClassifier(LogisticRegression(), n_jobs=CORES).fit(np.eye(8), np.arange(8) % 4)  # starts the workers
-    tried = []
-    for setting, loosest in settings(problem):
-        for tol in (tol for tol in TOLERANCES if tol <= loosest * 1.01):
-            seconds, model = seconds_of(problem, setting, tol, patience=0.03)
-            tried.append(Trial(seconds, problem.objective(*solution(problem, model)) / optimum - 1, setting, tol))
-            if tried[-1].gap <= GOAL or any(one.gap <= GOAL and one.seconds < seconds for one in tried):
+    """Those that reach the goal, fastest first. A setting is given up once it has missed in more time than that."""
+
+    def attempt(setting, tol):
+        seconds, model = seconds_of(problem, setting, tol, patience=0.03)
+        return Trial(seconds, problem.objective(*solution(problem, model)) / optimum - 1, setting, tol)
+
+    searches = {setting: tightened(attempt, setting) for setting in settings(problem)}
+    for setting in searches:  # so that no trial pays for starting workers and loading libraries
+        estimator(problem, setting, 0.1).fit(np.eye(16), np.arange(16) % (2 if problem.is_binary else 8))
+    reached, last_miss = [], dict.fromkeys(searches, 0.0)
+    while last_miss and not any(one.seconds < min(last_miss.values()) for one in reached):
+        setting = min(last_miss, key=last_miss.get)
+        trial = next(searches[setting], None)
+        if trial is None:
+            del last_miss[setting]
+        elif trial.gap <= GOAL:
+            reached.append(trial)
+        else:
+            last_miss[setting] = trial.seconds
+    return sorted(reached)
+
+
+def path_seconds(problem, setting, optima, limit):
+    """The time of warm-started fits for the penalties of `optima`, or infinity once that must exceed `limit`.
+
+    At each penalty, only the fastest trial that reaches the goal counts.
+    """
+    start, total = {}, 0.0
+    for l2, optimum in optima.items():
+        solutions, reached = {}, []
+        for trial in tightened(partial(_warm_trial, problem, l2, optimum, start, solutions), setting):
+            if trial.gap <= GOAL:
+                reached.append(trial)
+            elif total + trial.seconds > limit:
                 break
-    return tried
+        if not reached:
+            return math.inf
+        start, total = solutions[min(reached).tol], total + min(reached).seconds
+    return total
+
+
+def _warm_trial(problem, l2, optimum, start, solutions, setting, tol):
+    # Under small penalties the peer stalls in float32, so from 1e-6 down it is given float64.
+    features = problem.features if l2 > 1e-6 else problem.features.astype(float)
+    model = estimator(problem, setting, tol).set_params(C=1 / (l2 * len(problem.target)), warm_start=True)
+    vars(model).update({name: part.astype(features.dtype) for name, part in start.items()})
+    with threadpool_limits(setting.threads), measured() as cost:
+        model.fit(features, problem.target)
+    solutions[tol] = {"coef_": model.coef_, "intercept_": model.intercept_}
+    return Trial(cost.seconds, problem.objective(model.coef_, model.intercept_, l2) / optimum - 1, setting, tol)

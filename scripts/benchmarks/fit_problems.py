@@ -22,8 +22,6 @@ class Problem(NamedTuple):
     data: str
     method: str
     c: float
-    # The peer's solvers, each with the loosest tolerance worth trying. By default all are tried, from 0.1 down.
-    solvers: dict | None = None
 
     @property
     def features(self):
@@ -70,23 +68,23 @@ class Problem(NamedTuple):
 SHAPES = {
     "cancer": Problem("cancer", "softmax", 1),
     "digits": Problem("digits", "softmax", 1),
-    "banking77-few": Problem("banking77-few", "softmax", 100, {"lbfgs": 1e-3, "newton-cg": 1e-3}),
+    "banking77-few": Problem("banking77-few", "softmax", 100),
     "goemotions-binary": Problem("goemotions-last", "softmax", 10),
     "adult": Problem("adult", "softmax", 1),
     "tall": Problem("tall", "softmax", 1),
     "reuters-binary": Problem("reuters-acq", "softmax", 30),
-    "reuters": Problem("reuters", "multilabel", 30, {"lbfgs": 2e-6, "liblinear": 1e-4, "newton-cg": 1e-5}),
-    "banking77": Problem("banking77", "softmax", 100, {"newton-cg": 5e-5, "lbfgs": 1e-5}),
-    "mnist": Problem("mnist", "softmax", 1, {"newton-cg": 3e-5}),
+    "reuters": Problem("reuters", "multilabel", 30),
+    "banking77": Problem("banking77", "softmax", 100),
+    "mnist": Problem("mnist", "softmax", 1),
 }
 OTHER_HEADS = {
-    "mnist-ovr": Problem("mnist", "ovr", 1, {"newton-cholesky": 2e-4}),
-    "mnist-ovo": Problem("mnist", "ovo", 1, {"newton-cg": 3e-5}),
-    "banking77-ovr": Problem("banking77", "ovr", 100, {"lbfgs": 1e-6}),
-    "banking77-ovo": Problem("banking77", "ovo", 100, {"lbfgs": 5e-6}),
-    "goemotions": Problem("goemotions", "multilabel", 10, {"lbfgs": 1e-5, "newton-cg": 1e-4}),
-    "tfidf": Problem("tfidf", "softmax", 10, {"newton-cg": 3e-4}),
-    "tfidf-ovr": Problem("tfidf", "ovr", 10, {"liblinear": 1e-3}),
+    "mnist-ovr": Problem("mnist", "ovr", 1),
+    "mnist-ovo": Problem("mnist", "ovo", 1),
+    "banking77-ovr": Problem("banking77", "ovr", 100),
+    "banking77-ovo": Problem("banking77", "ovo", 100),
+    "goemotions": Problem("goemotions", "multilabel", 10),
+    "tfidf": Problem("tfidf", "softmax", 10),
+    "tfidf-ovr": Problem("tfidf", "ovr", 10),
 }
 PROBLEMS = SHAPES | OTHER_HEADS
 
