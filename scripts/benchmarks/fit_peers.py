@@ -86,7 +86,7 @@ def seconds_of(problem, setting, tol, patience):
 
 def tightened(attempt, setting):
     """The trials `attempt(setting, tol)`, by powers of ten until one reaches the goal, and then in the last step."""
-    loosest = 2 if setting.intel else -1  # Intel's L-BFGS reaches the goal at far looser tolerances
+    loosest = 6 if setting.intel else -1  # Intel's L-BFGS reaches the goal at far looser tolerances
     for power in range(loosest, -10, -1):
         yield (trial := attempt(setting, 10.0**power))
         if trial.gap <= GOAL:
