@@ -10,6 +10,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+import fit_problems
 import pandas as pd
 from measure import command_cost, print_row
 
@@ -51,7 +52,8 @@ FIGURES = ("accuracy", "log_loss", "calibration_error", "macro_f1", "micro_f1", 
 FIGURES += ("precision", "recall", "answered", "answered_accuracy")
 
 
-def prepare(folder, data):
+def prepare(folder):
+    data = fit_problems.folder().resolve()
     (folder / "data").symlink_to(data)
     pd.read_csv(data / "banking77" / "train.csv").groupby("category").head(8).to_csv(folder / "few.csv", index=False)
     with zipfile.ZipFile(data / "cifar" / "images.zip") as archive:
@@ -66,11 +68,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"The runs: {', '.join(RUNS)}.")
     parser.add_argument("runs", nargs="*", default=RUNS)
     options = parser.parse_args()
-    if "MANYHEADS_DATA" not in os.environ:
-        parser.error("set MANYHEADS_DATA to the folder of data that docs/benchmarks.md describes.")
     os.environ["MANYHEADS_CACHE"] = "off"
     with tempfile.TemporaryDirectory() as temporary:
-        prepare(folder := Path(temporary), Path(os.environ["MANYHEADS_DATA"]).resolve())
+        prepare(folder := Path(temporary))
         print_row("Run", "Time", "Peak memory", "Fit time", "Test", "Before calibration", header=True)
         for name in options.runs:
             cost = command_cost(f"train {RUNS[name]} out={name}", folder)

@@ -34,11 +34,12 @@ class Trial(NamedTuple):
     gap: float
     setting: Setting
     tol: float
+    model: object
 
 
 def settings(problem):
     """Each setting that can solve the problem."""
-    is_sparse, is_wrapped = sparse.issparse(problem.features), problem.method != "softmax"
+    is_sparse, is_wrapped = sparse.issparse(problem.features), problem.is_wrapped
     weights = problem.features.shape[1] * (1 if is_wrapped or problem.is_binary else problem.classes)
     # The models of one-vs-rest and one-vs-one are shared among processes, which always pays.
     thread_counts = [CORES] if is_wrapped else [CORES, 1]
@@ -54,16 +55,15 @@ def settings(problem):
 
 def estimator(problem, setting, tol):
     options = {"C": problem.c, "solver": setting.solver, "tol": tol, "max_iter": 10_000}
-    is_wrapped = problem.method != "softmax"
     if setting.solver == "liblinear":  # which penalises the bias; a large constant feature makes that negligible
         options["intercept_scaling"] = 10
     if setting.intel:
         from sklearnex.linear_model import LogisticRegression as IntelRegression
 
-        model = IntelRegression(**options, n_jobs=1 if is_wrapped else setting.threads)
+        model = IntelRegression(**options, n_jobs=1 if problem.is_wrapped else setting.threads)
     else:
         model = LogisticRegression(**options)
-    if not is_wrapped:
+    if not problem.is_wrapped:
         return model
     return (OneVsOneClassifier if problem.method == "ovo" else OneVsRestClassifier)(model, n_jobs=setting.threads)
 
@@ -90,10 +90,12 @@ def tightened(attempt, setting):
     for power in range(loosest, -10, -1):
         yield (trial := attempt(setting, 10.0**power))
         if trial.gap <= GOAL:
-            for factor in (5, 3, 2):
-                yield (trial := attempt(setting, factor * 10.0**power))
-                if trial.gap <= GOAL:
-                    return
+            break
+    else:
+        return
+    for factor in (5, 3, 2):
+        yield (trial := attempt(setting, factor * 10.0**power))
+        if trial.gap <= GOAL:
             return
 
 
@@ -102,7 +104,7 @@ def trials(problem, optimum):
 
     def attempt(setting, tol):
         seconds, model = seconds_of(problem, setting, tol, patience=0.03)
-        return Trial(seconds, problem.objective(*solution(problem, model)) / optimum - 1, setting, tol)
+        return Trial(seconds, problem.objective(*solution(problem, model)) / optimum - 1, setting, tol, model)
 
     searches = {setting: tightened(attempt, setting) for setting in settings(problem)}
     for setting in searches:  # so that no trial pays for starting workers and loading libraries
@@ -125,26 +127,26 @@ def path_seconds(problem, setting, optima, limit):
 
     At each penalty, only the fastest trial that reaches the goal counts.
     """
-    start, total = {}, 0.0
+    start, total = None, 0.0
     for l2, optimum in optima.items():
-        solutions, reached = {}, []
-        for trial in tightened(partial(_warm_trial, problem, l2, optimum, start, solutions), setting):
+        reached = []
+        for trial in tightened(partial(_warm_trial, problem, l2, optimum, start), setting):
             if trial.gap <= GOAL:
                 reached.append(trial)
             elif total + trial.seconds > limit:
                 break
         if not reached:
             return math.inf
-        start, total = solutions[min(reached).tol], total + min(reached).seconds
+        start, total = min(reached).model, total + min(reached).seconds
     return total
 
 
-def _warm_trial(problem, l2, optimum, start, solutions, setting, tol):
+def _warm_trial(problem, l2, optimum, start, setting, tol):
     # Under small penalties the peer stalls in float32, so from 1e-6 down it is given float64.
     features = problem.features if l2 > 1e-6 else problem.features.astype(float)
     model = estimator(problem, setting, tol).set_params(C=1 / (l2 * len(problem.target)), warm_start=True)
-    vars(model).update({name: part.astype(features.dtype) for name, part in start.items()})
+    if start is not None:
+        model.coef_, model.intercept_ = start.coef_.astype(features.dtype), start.intercept_.astype(features.dtype)
     with threadpool_limits(setting.threads), measured() as cost:
         model.fit(features, problem.target)
-    solutions[tol] = {"coef_": model.coef_, "intercept_": model.intercept_}
-    return Trial(cost.seconds, problem.objective(model.coef_, model.intercept_, l2) / optimum - 1, setting, tol)
+    return Trial(cost.seconds, problem.objective(model.coef_, model.intercept_, l2) / optimum - 1, setting, tol, model)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,6 +39,11 @@ class Problem(NamedTuple):
     @property
     def is_binary(self):
         return self.method == "softmax" and self.classes == 2
+
+    @property
+    def is_wrapped(self):
+        """Whether the peer fits it as several binary models."""
+        return self.method != "softmax"
 
     @property
     def l2(self):
@@ -90,6 +96,8 @@ PROBLEMS = SHAPES | OTHER_HEADS
 
 
 def folder():
+    if "MANYHEADS_DATA" not in os.environ:
+        sys.exit("Set MANYHEADS_DATA to the folder of data that docs/benchmarks.md describes.")
     return Path(os.environ["MANYHEADS_DATA"])
 
 

@@ -149,7 +149,7 @@ def _affine_into(scores: Tensor, inputs: Tensor, weights: Tensor, bias: Tensor |
             scores += bias[:, None]
         return
     step = _CPU_PRODUCT_CLASSES if scores.is_cpu and not is_sparse(inputs) else len(weights)
-    for start in range(0, len(weights), step):
+    for start in range(0, len(weights), step):  # not `slices`, whose odd lengths can make a product slower
         run = slice(start, start + step)
         if bias is None:
             torch.mm(inputs, weights[run].T, out=scores[:, run])
