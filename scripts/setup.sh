@@ -3,7 +3,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 install() {
   local stamp="$root/.venv/installed$1" wanted
-  wanted=$(cat "$root/pyproject.toml" "$root/constraints.txt" "$root"/src/manyheads/kernels/*.c | cksum)
+  wanted=$(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)
   if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
     echo "Installing manyheads$1 into $root/.venv; the first time, this takes a few minutes." >&2
     [ -x "$root/.venv/bin/python" ] || "${PYTHON:-python3}" -m venv "$root/.venv"

@@ -8,14 +8,12 @@ On a GPU, Liger Kernel and Cut Cross-Entropy join the race if they are installed
 import argparse
 from functools import partial
 from importlib.util import find_spec
-from unittest import mock
 
 import torch
 from measure import least_seconds_in_turn, measured, print_row
 from torch.nn import functional
 
 from manyheads.heads import MultiLabelHead, SoftmaxHead
-from manyheads.kernels import rows as row_kernels
 from manyheads.losses.targets import LabelIndices
 
 SHAPES = {
@@ -53,11 +51,6 @@ def sigmoid_rivals(features, head, target):
     )
 
 
-def without_kernel(loss_of):
-    with mock.patch.object(row_kernels, "LIBRARY", None):
-        return loss_of()
-
-
 def race(kind, rows, width, classes, device):
     like = {"device": device, "dtype": torch.bfloat16 if device == "cuda" else torch.float32}
     head = (SoftmaxHead if kind == "softmax" else MultiLabelHead)(width, classes, bias=False, **like)
@@ -72,8 +65,6 @@ def race(kind, rows, width, classes, device):
         return torch.mm(features, head.weight.T, out=table) @ head.weight, table.T @ features
 
     losses = dict((softmax_rivals if kind == "softmax" else sigmoid_rivals)(features, head, target))
-    if device == "cpu":
-        losses["manyheads without its C kernel"] = partial(without_kernel, losses["manyheads"])
     steps = {name: lambda own=own: torch.autograd.grad(own(), [features, head.weight]) for name, own in losses.items()}
     bare, *seconds = least_seconds_in_turn([bare_products, *steps.values()], 5, device)
     print_row(kind, "three bare products", f"{bare:.3f} s", "", "", "")

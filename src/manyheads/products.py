@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from manyheads.kernels.thin import KERNELS
 from manyheads.matrix import csr
 
 # oneDNN compiles a kernel for each new shape, in about half a millisecond. Smaller products do not repay that.
@@ -20,25 +19,12 @@ _HAS_ONEDNN = (
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right.T` for matrices, with no gradient.
 
-    In float32, torch's own product calls MKL. Where one side is thin, our kernels are quickest. Otherwise
-    oneDNN is up to three times as fast. torch ships it, but reaches it only by the operator of `torch.compile`.
+    In float32, torch's own product calls MKL, and oneDNN is up to three times as fast. torch ships it, but reaches it
+    only by the operator of `torch.compile`.
     """
-    if left.dtype == right.dtype == torch.float32 and left.is_cpu and right.is_cpu:
-        if (thin := _thin_product(left, right)) is not None:
-            return thin
-        if _suits_onednn(left, right):
-            return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    if left.dtype == right.dtype == torch.float32 and right.is_cpu and _suits_onednn(left, right):
+        return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
     return functional.linear(left, right)
-
-
-def _thin_product(left: Tensor, right: Tensor) -> Tensor | None:
-    if KERNELS is None or left.shape[1] != right.shape[1]:
-        return None
-    if KERNELS.suit(right, left.shape[0]):
-        return KERNELS.scores(right, left, left.new_empty(len(left), len(right)).T).T
-    if KERNELS.suit(left, len(right)):
-        return KERNELS.scores(left, right, left.new_empty(len(left), len(right)))
-    return KERNELS.weighted_sums(right.T, left.T) if KERNELS.suit(right.T, len(left)) else None
 
 
 def gram_matrices(samples: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ from torch.distributions import Categorical
 from torch.nn.functional import cross_entropy
 
 import manyheads as mh
-from manyheads.kernels import rows
 from manyheads.losses.walk import Walk
 
 WIDTH, CLASSES, ROWS, BUDGET = 96, 3101, 40, 2**17
@@ -91,7 +90,6 @@ def test_a_target_that_changes_before_backward_is_refused():
         losses.sum().backward()
 
 
-@pytest.mark.skipif(rows.LIBRARY is None, reason="the kernel is not built")
 def test_a_row_that_is_almost_surely_right_keeps_its_digits():
     head, _, target = problem(torch.float32, bias=False)
     features = (90 * head.weight.detach()[target.clamp_(min=0)]).requires_grad_()

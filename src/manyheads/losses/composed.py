@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from manyheads.losses.affine import soft_capped
-from manyheads.losses.parts import differentiate_, terms_of
+from manyheads.losses.parts import differentiate_
 from manyheads.losses.protocol import Loss, row_shape
 from manyheads.losses.rules import exp_
 
@@ -50,9 +50,6 @@ class Elementwise(ABC):
 
     def pointwise(self, scores: Tensor, target: Tensor) -> Tensor:
         return self.loss.pointwise(self.changed(scores), target)
-
-    def detached_terms(self, scores: Tensor, target: Tensor) -> Tensor:
-        return terms_of(self.loss, self.changed(scores), target)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from manyheads.losses.affine import affine
-from manyheads.losses.parts import differentiate_, makes_no_copies, terms_of
+from manyheads.losses.parts import differentiate_
 from manyheads.losses.protocol import is_fused, row_shape
 from manyheads.losses.tasks import EVERY, Block, Task, add_rows, weighted
 from manyheads.matrix import Rows, count_rows, is_sparse, take_rows
@@ -103,12 +103,10 @@ class Walk:
         """
         loss, target_of, wide, losses = self.task.loss, self.task.block_target(rows), at_least_float32(scores.dtype), []
         most = rows_within(self._working_bytes, self._copies * scores.shape[1] * wide.itemsize)
-        if makes_no_copies(loss, scores, target_of(slice(0, 0))):
-            most = len(scores)
         for run in slices(len(scores), most):
             part, target = scores[run].to(wide), target_of(run)
             if scale is None:
-                terms = terms_of(loss, part, target)
+                terms = loss.pointwise(part, target)
             else:
                 terms = differentiate_(loss, part, target, scale[run])
                 if part.dtype != scores.dtype:

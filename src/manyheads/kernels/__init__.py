@@ -1,1 +1,0 @@
-"""Two small matrix products in C. They are built on installing if there is a compiler, and are never needed."""
