@@ -18,7 +18,7 @@ def as_float64(tensor: Tensor) -> Tensor:
     return tensor.to(float64_device(tensor.device)).double()
 
 
-def moved(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """On the device, and in float32 if it has no float64."""
     narrow = tensor.dtype == torch.float64 and device.type == "mps"
     return (tensor.float() if narrow else tensor).to(device)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from manyheads.atomic import atomically
 from manyheads.batches import as_tuple, embedded_by, on_device
-from manyheads.devices import moved
+from manyheads.devices import to_device
 from manyheads.errors import InputError
 from manyheads.matrix import as_tensor
 from manyheads.modes import evaluating
@@ -84,7 +84,7 @@ def _beside(inputs: Tensor, like: Tensor | None) -> Tensor:
     """On the backbone's device and, if both are floats, in its type."""
     if like is None:
         return inputs
-    inputs = moved(inputs, like.device)
+    inputs = to_device(inputs, like.device)
     return inputs.to(like.dtype) if inputs.is_floating_point() and like.is_floating_point() else inputs
 
 

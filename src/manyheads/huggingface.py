@@ -21,7 +21,7 @@ from manyheads.heads.sharding import is_sharded
 from manyheads.losses.affine import soft_capped
 from manyheads.losses.targets import IGNORE_INDEX
 from manyheads.memory import checked_budget
-from manyheads.twins import deep_twin_of, twin_of
+from manyheads.twins import copy_structure, shallow_copy
 
 LanguageModel = TypeVar("LanguageModel", bound=nn.Module)
 
@@ -125,7 +125,7 @@ def _try_out(model: Any, budget: int | None) -> None:
     if "use_cache" in inspect.signature(type(model).forward).parameters:
         inputs["use_cache"] = False
     # A twin, since so short an input makes some families change their own layers.
-    call = _BoundedCall(deep_twin_of(model, drops_hook=lambda hook: True), budget)
+    call = _BoundedCall(copy_structure(model, drops_hook=lambda hook: True), budget)
     try:
         with torch.random.fork_rng(accelerators), torch.enable_grad():
             call.run(lambda twin: type(model).forward(twin, **inputs))
@@ -146,7 +146,7 @@ class _BoundedCall:
 
     @torch.compiler.disable(recursive=False)
     def run(self, forward: Callable[[Any], Any]) -> Any:
-        stand_in = twin_of(self._layer, drops_hook=lambda hook: True)
+        stand_in = shallow_copy(self._layer, drops_hook=lambda hook: True)
         stand_in.forward = self._note_features
         twin = _with_replaced(self._model, self._layer, stand_in)
         twin.loss_function = self._loss
@@ -219,7 +219,7 @@ def _with_replaced(module: Any, old: nn.Module, new: nn.Module) -> Any:
         return new
     if not any(part is old for part in module.modules()):
         return module
-    twin = twin_of(module)
+    twin = shallow_copy(module)
     twin._modules.update({name: _with_replaced(child, old, new) for name, child in module.named_children()})
     return twin
 

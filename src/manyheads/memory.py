@@ -49,6 +49,6 @@ def at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def widened(tensor: torch.Tensor) -> torch.Tensor:
+def upcast(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor in float32, or in float64 if it is that already."""
     return tensor.to(at_least_float32(tensor.dtype))

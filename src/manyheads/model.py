@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from manyheads.devices import moved
+from manyheads.devices import to_device
 from manyheads.errors import InputError, listed
 from manyheads.heads.base import Head
 from manyheads.heads.calibrated import fitted_state
@@ -19,7 +19,7 @@ from manyheads.heads.predictor import Predictor
 from manyheads.heads.reading import block_rows, read_scores
 from manyheads.losses.targets import LossOptions
 from manyheads.matrix import Matrix, check_finite
-from manyheads.memory import slices, widened
+from manyheads.memory import slices, upcast
 from manyheads.model_files import Parts, read_parts, write_parts
 from manyheads.modes import evaluating
 from manyheads.preprocessing.inputs import ArrayInputs, Inputs
@@ -184,7 +184,7 @@ class Model(nn.Module):
 
         if self.backbone is not None:
             raise InputError("this head reads a backbone, so its weights belong to no column. Train with no backbone.")
-        weights = widened(self.head.weight.detach()).cpu().numpy().T
+        weights = upcast(self.head.weight.detach()).cpu().numpy().T
         scores = self.head.predictor(Calibration()).score_names(self.classes)
         return pd.DataFrame(weights, self.inputs.feature_names, scores, copy=True).rename_axis("feature")
 
@@ -199,7 +199,7 @@ class Model(nn.Module):
     def embed(self, features: Matrix, rows: slice, first_row: int = 0) -> Tensor:
         """What the head reads for these encoded rows. A message counts rows from `first_row`."""
         like = first_parameter(self.head)
-        block = moved(features.take(rows), like.device)
+        block = to_device(features.take(rows), like.device)
         check_finite(block, slice(first_row + rows.start, None))
         return block if self.backbone is None else self.backbone(features.for_backbone(block, like.dtype))
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Unpack
 import torch
 from torch import Tensor
 
-from manyheads.devices import moved
+from manyheads.devices import to_device
 from manyheads.errors import InputError
 from manyheads.heads.base import PINNED_SCORE, Head
 from manyheads.heads.blocks import budget_of, table_bytes
@@ -16,7 +16,7 @@ from manyheads.heads.reading import block_rows
 from manyheads.losses.targets import LossOptions
 from manyheads.losses.tasks import Task
 from manyheads.matrix import Matrix, check_finite
-from manyheads.memory import rows_within, slices, widened
+from manyheads.memory import rows_within, slices, upcast
 
 # One row's log loss is cut off here, at a probability of 2e-16, so that a single row cannot decide a mean.
 LARGEST_LOG_LOSS = 36.0
@@ -86,10 +86,10 @@ class ScoredRows:
         for scorer, all_rows in self._parts:
             for run in slices(len(all_rows), self._most):
                 rows = all_rows[run]
-                features = moved(self._features.take(rows), self._device)
+                features = to_device(self._features.take(rows), self._device)
                 check_finite(features, rows)
                 with torch.no_grad():
-                    scores = widened(scorer(features)).to(rows.device)
+                    scores = upcast(scorer(features)).to(rows.device)
                 yield ScoredBlock(
                     rows, scores, self._task.dense_target(rows), self._task.weight[rows], self._task.label_weight
                 )

@@ -9,7 +9,7 @@ from torch import nn
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def twin_of(module: Module, drops_hook: Callable[[Any], bool] = lambda hook: False) -> Module:
+def shallow_copy(module: Module, drops_hook: Callable[[Any], bool] = lambda hook: False) -> Module:
     """It shares the tensors and the submodules, and lacks the forward hooks that `drops_hook` picks."""
     twin = object.__new__(type(module))
     own = vars(twin)
@@ -20,10 +20,10 @@ def twin_of(module: Module, drops_hook: Callable[[Any], bool] = lambda hook: Fal
     return twin
 
 
-def deep_twin_of(module: Module, drops_hook: Callable[[Any], bool]) -> Module:
+def copy_structure(module: Module, drops_hook: Callable[[Any], bool]) -> Module:
     """Each submodule is a twin too."""
-    twin = twin_of(module, drops_hook)
+    twin = shallow_copy(module, drops_hook)
     twin._modules.update(
-        {name: deep_twin_of(one, drops_hook) for name, one in module._modules.items() if one is not None}
+        {name: copy_structure(one, drops_hook) for name, one in module._modules.items() if one is not None}
     )
     return twin

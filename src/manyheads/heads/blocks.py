@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from manyheads.devices import moved
+from manyheads.devices import to_device
 from manyheads.errors import InputError
 from manyheads.heads.linear import HeadLinear, first_parameter, why_not_fusable
 from manyheads.losses.replay import Replay
@@ -53,7 +53,7 @@ def map_scores(head: HeadLinear, features: Tensor, function: Callable[[Tensor], 
 
 @torch.no_grad()
 def _checked_scores(head: HeadLinear, features: Tensor, first_row: int) -> Tensor:
-    scores = head(moved(features, first_parameter(head).device))
+    scores = head(to_device(features, first_parameter(head).device))
     if not scores.sum().isfinite():
         check_finite(flat(features.detach()), slice(first_row, None))
     return scores.reshape(-1, scores.shape[-1])
@@ -64,11 +64,13 @@ def check_blocks_are_safe(head: nn.Module, features: Tensor) -> None:
     """Blocks are flat, and hold only some of the rows. See on a few rows that neither changes their scores."""
     if why_not_fusable(head) is None or is_sparse(features):
         return
-    sample = moved(features[(slice(_PROBE_LENGTH),) * (features.ndim - 1)], first_parameter(head).device).contiguous()
+    sample = to_device(
+        features[(slice(_PROBE_LENGTH),) * (features.ndim - 1)], first_parameter(head).device
+    ).contiguous()
     replay, rows = Replay(head, sample.device), flat(sample)
 
     def scores_of(features: Tensor) -> Tensor:
-        with replay.draws.repeated():
+        with replay.rng_state.repeated():
             return flat(replay(features))
 
     scores = scores_of(rows)

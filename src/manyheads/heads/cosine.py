@@ -15,7 +15,7 @@ from manyheads.losses.parts import differentiate_
 from manyheads.losses.protocol import Loss
 from manyheads.losses.targets import TargetReader
 from manyheads.losses.tasks import Task
-from manyheads.memory import widened
+from manyheads.memory import upcast
 
 
 @dataclass(frozen=True)
@@ -112,4 +112,4 @@ class CosineHead(SoftmaxHead):
 
 
 def _unit(rows: Tensor) -> Tensor:
-    return functional.normalize(widened(rows), dim=-1)
+    return functional.normalize(upcast(rows), dim=-1)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from manyheads.devices import moved
+from manyheads.devices import to_device
 from manyheads.errors import InputError
 from manyheads.heads.blocks import check_blocks_are_safe, fits_whole, flat
 from manyheads.heads.class_shards import all_rows
@@ -21,7 +21,7 @@ from manyheads.losses.replay import Replay
 from manyheads.losses.targets import TargetReader
 from manyheads.losses.tasks import Task
 from manyheads.matrix import Rows, take_rows
-from manyheads.memory import widened
+from manyheads.memory import upcast
 from manyheads.tracing import can_inspect
 
 TABLES = 2  # times the memory of a loss, for the entropy's terms or the teacher's scores
@@ -39,7 +39,7 @@ class Logits:
             raise InputError(f"temperature is {self.temperature!r}; give one finite number above 0.")
 
     def __call__(self, scores: Tensor) -> Tensor:
-        logits = widened(scores) if self.predictor.logits_are_scores else self.predictor.logits(scores)
+        logits = upcast(scores) if self.predictor.logits_are_scores else self.predictor.logits(scores)
         return logits if self.temperature == 1 else logits / self.temperature
 
     def of_classes(self, classes: slice) -> "Logits":
@@ -68,7 +68,7 @@ class TeacherTask(Task):
     def block_target(self, rows: Rows) -> Callable[[slice], Tensor]:
         with torch.no_grad():
             scores = self.score(take_rows(self.target, rows))
-        return lambda part: moved(self.logits(scores[part]).detach(), self.weight.device)
+        return lambda part: to_device(self.logits(scores[part]).detach(), self.weight.device)
 
 
 def statistics_task(logits: Logits, target: Any, reader: TargetReader, with_entropy: bool) -> Task:
@@ -103,5 +103,5 @@ def divergence_task(logits: Logits, teacher: Any, features: Any, reader: TargetR
         if not fits_whole(student, features.shape[:-1].numel() * TABLES):
             check_blocks_are_safe(teacher, features)
         score = Replay(teacher, device)  # which keeps today's autocast, for a walk that runs without or in backward
-    loss, rows = logits.before(logits.predictor.divergence()), moved(flat(features), device)
+    loss, rows = logits.before(logits.predictor.divergence()), to_device(flat(features), device)
     return TeacherTask(loss, rows, reader.every_row(), student.out_features, score, teacher_logits)

@@ -11,7 +11,7 @@ from manyheads.heads.multi_label import MultiLabelHead
 from manyheads.heads.routes import Reduction
 from manyheads.heads.softmax import SoftmaxHead
 from manyheads.losses.targets import LossOptions
-from manyheads.twins import twin_of
+from manyheads.twins import shallow_copy
 
 # Heads with no weights, which lend their loss to a caller's.
 _SOFTMAX, _SIGMOIDS = SoftmaxHead(1, 2, device="meta"), MultiLabelHead(1, 1, device="meta")
@@ -89,7 +89,7 @@ def _around(empty: Head, weight: Any, bias: Any, logit_scale: Any, softcap: Any,
         logit_scale = logit_scale.reshape(())
     elif logit_scale is not None:
         logit_scale = checked_positive(logit_scale, "logit_scale")
-    head = twin_of(empty)
+    head = shallow_copy(empty)
     head._parameters.update({"weight": weight, "bias": bias if bias is None else bias.to(weight.dtype)})  # type: ignore[dict-item]
     softcap = None if softcap is None else checked_positive(softcap, "softcap")
     vars(head).update(_logit_scale=logit_scale, _softcap=softcap, memory_budget=memory_budget)

@@ -10,7 +10,7 @@ from torch import Tensor
 from manyheads.errors import InputError
 from manyheads.heads.base import Head
 from manyheads.heads.linear import first_parameter
-from manyheads.heads.predictor import SMALLEST_PRIOR, Predictor, beside, check_priors
+from manyheads.heads.predictor import SMALLEST_PRIOR, Predictor, check_priors, on_same_device
 from manyheads.heads.reading import read_scores
 from manyheads.losses.protocol import Loss
 from manyheads.losses.statistics import SoftmaxDivergence, SoftmaxStatistics
@@ -70,7 +70,7 @@ class ClassPredictor(Predictor):
 
     def decide(self, scores: Tensor) -> Tensor:
         if (thresholds := self.calibration.class_thresholds) is not None:
-            return (self.logits(scores) - beside(scores, thresholds).log()).argmax(-1)
+            return (self.logits(scores) - on_same_device(scores, thresholds).log()).argmax(-1)
         return self.decision_scores(scores).argmax(-1)
 
     @staticmethod
@@ -97,7 +97,7 @@ class ClassPredictor(Predictor):
         if cutoffs is None or hold is None:
             raise InputError("this head has no conformal cut-off; call mh.conformalize after fitting and calibrating.")
         require(hold, "this head has changed since its conformal cut-off was set; call mh.conformalize again.")
-        return ~(self.log_probabilities(scores) < beside(scores, cutoffs))
+        return ~(self.log_probabilities(scores) < on_same_device(scores, cutoffs))
 
     @staticmethod
     def checked_priors(priors: Tensor, name: str) -> Tensor:

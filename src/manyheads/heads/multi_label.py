@@ -7,7 +7,7 @@ from torch import Tensor
 
 from manyheads.heads.base import Head
 from manyheads.heads.calibrated import fitted_state
-from manyheads.heads.predictor import SMALLEST_PRIOR, Predictor, beside, check_priors
+from manyheads.heads.predictor import SMALLEST_PRIOR, Predictor, check_priors, on_same_device
 from manyheads.losses.protocol import Loss
 from manyheads.losses.rules import BinaryCrossEntropy, log_sigmoid
 from manyheads.losses.statistics import SigmoidDivergence, SigmoidStatistics
@@ -49,7 +49,7 @@ class LabelPredictor(Predictor):
         return logits.sigmoid()
 
     def decide(self, scores: Tensor) -> Tensor:
-        return self.probabilities(scores) > beside(scores, self.calibration.thresholds)
+        return self.probabilities(scores) > on_same_device(scores, self.calibration.thresholds)
 
     @staticmethod
     def is_right(predicted: Tensor, target: Tensor) -> Tensor:

@@ -13,13 +13,13 @@ from manyheads.heads.calibrated import fitted_state
 from manyheads.heads.coupling import couple
 from manyheads.heads.linear import first_parameter
 from manyheads.heads.multi_class import ClassPredictor, MultiClassHead
-from manyheads.heads.predictor import beside
+from manyheads.heads.predictor import on_same_device
 from manyheads.heads.reading import read_scores
 from manyheads.losses.pairs import PairTask
 from manyheads.losses.rules import BinaryCrossEntropy
 from manyheads.losses.targets import TargetReader
 from manyheads.losses.tasks import Task
-from manyheads.memory import widened
+from manyheads.memory import upcast
 
 MAX_CLASSES = 2_000
 # Grouping rows by class costs about as much for each class as this many multiplications.
@@ -35,7 +35,7 @@ class OneVsOnePredictor(ClassPredictor):
         (first, second), shift, classes = self.head.pairs, self.calibration.prior_shift, self.head.num_classes
         # Bayes' rule within each pair: new priors move its log-odds.
         threshold = 0 if shift is None else self.calibration.temperature * (shift[second] - shift[first])
-        wins = (widened(scores) > beside(scores, threshold)).float()
+        wins = (upcast(scores) > on_same_device(scores, threshold)).float()
         none = wins.new_zeros(*wins.shape[:-1], classes)
         won, lost = (none.scatter_add(-1, side.to(wins.device).expand_as(wins), wins) for side in (first, second))
         # Class k comes second in k pairs, and wins those that the first class does not.

@@ -10,7 +10,7 @@ from manyheads.heads.reading import read_scores
 from manyheads.losses.rules import BinaryCrossEntropy, log_sigmoid
 from manyheads.losses.targets import TargetReader
 from manyheads.losses.tasks import OneHotTask, Task
-from manyheads.memory import widened
+from manyheads.memory import upcast
 
 
 class OneVsRestPredictor(ClassPredictor):
@@ -54,4 +54,4 @@ class OneVsRestHead(MultiClassHead):
             >>> mh.OneVsRestHead(16, 5).sigmoids(torch.randn(8, 16)).shape
             torch.Size([8, 5])
         """
-        return read_scores(self, features, lambda scores: widened(scores).sigmoid())
+        return read_scores(self, features, lambda scores: upcast(scores).sigmoid())

@@ -15,7 +15,7 @@ from manyheads.losses.protocol import Loss
 from manyheads.losses.statistics import SigmoidDivergence, SigmoidStatistics, SoftmaxDivergence, SoftmaxStatistics
 from manyheads.losses.targets import LossOptions, TargetReader
 from manyheads.losses.tasks import Task
-from manyheads.memory import widened
+from manyheads.memory import upcast
 
 SMALLEST_PRIOR = 1e-15
 _READING_TABLES = 4  # of the size of the scores, on the way to probabilities
@@ -101,7 +101,7 @@ class Predictor(ABC):
         """Booleans: the predictions that are unsure."""
         if self.calibration.min_confidence is None:
             raise InputError("this model marks no row as unsure; train it with min_accuracy.")
-        return confidence < beside(confidence, self.calibration.min_confidence)
+        return confidence < on_same_device(confidence, self.calibration.min_confidence)
 
     def unsure(self, scores: Tensor) -> Tensor:
         return self.is_too_low(self.confidence(scores))
@@ -185,10 +185,14 @@ class Predictor(ABC):
         return _READING_TABLES * table_bytes(self.head, 1)
 
     def _tempered(self, scores: Tensor) -> Tensor:
-        return widened(scores) / beside(scores, self.calibration.temperature)
+        return upcast(scores) / on_same_device(scores, self.calibration.temperature)
 
     def _shifted(self, logits: Tensor) -> Tensor:
-        return logits if self.calibration.prior_shift is None else logits + beside(logits, self.calibration.prior_shift)
+        return (
+            logits
+            if self.calibration.prior_shift is None
+            else logits + on_same_device(logits, self.calibration.prior_shift)
+        )
 
 
 def _best_first(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -201,7 +205,7 @@ def _best_first(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return best, indices.gather(-1, order)
 
 
-def beside(scores: Tensor, value: Any) -> Any:
+def on_same_device(scores: Tensor, value: Any) -> Any:
     """A fitted value on the device of the scores, which leave a device that has no float64."""
     return value.to(scores.device) if isinstance(value, Tensor) else value
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from manyheads.twins import Module, deep_twin_of
+from manyheads.twins import Module, copy_structure
 
 _FSDP, DTENSOR = "torch.distributed.fsdp", "torch.distributed.tensor"
 
@@ -59,4 +59,4 @@ def _inside(sharded: list[nn.Module], work: Callable[[Tensor], Tensor], features
 
 
 def _without_hooks(module: Module, packages: tuple[str, ...]) -> Module:
-    return deep_twin_of(module, lambda hook: is_hook_of(hook, packages))
+    return copy_structure(module, lambda hook: is_hook_of(hook, packages))

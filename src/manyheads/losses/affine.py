@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from manyheads.matrix import is_sparse
-from manyheads.memory import widened
+from manyheads.memory import upcast
 
 
 def affine(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -13,7 +13,7 @@ def affine(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     dtype = product_dtype(weight)
     if not is_sparse(features):
         return functional.linear(features.to(dtype), weight, bias)
-    weight = widened(weight)  # there are no sparse products in half precision
+    weight = upcast(weight)  # there are no sparse products in half precision
     with torch.autocast(weight.device.type, enabled=False):
         scores = torch.sparse.mm(features.to(weight.dtype), weight.T)
     return (scores if bias is None else scores + bias).to(dtype)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from manyheads.losses.affine import product_dtype
-from manyheads.losses.replay import Draws
+from manyheads.losses.replay import RngState
 from manyheads.losses.shards import Shards, is_quick_in_shards
 from manyheads.losses.tasks import Task
 from manyheads.losses.walk import Gradients, Operands, Walk
@@ -32,7 +32,7 @@ def can_fuse(task: Task, dtype: torch.dtype) -> bool:
     if not torch.is_grad_enabled():
         return True
     first = slice(0, min(1, len(task)))
-    with Draws(task.weight.device).repeated():
+    with RngState(task.weight.device).repeated():
         scores = torch.zeros(first.stop, task.width, dtype=dtype, device=task.weight.device)
         terms = task.loss.pointwise(scores, task.loss_target(first))
     return not (terms.requires_grad or task.weight.requires_grad)
@@ -77,7 +77,7 @@ class _Losses(torch.autograd.Function):
         ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, task: Task, walks: list[Walk], summed: bool
     ) -> Tensor:
         ctx.save_for_backward(*(inputs := (features, weight, bias)))
-        ctx.task, ctx.walks, ctx.draws, ctx.versions = task, walks, Draws(weight.device), task.versions()
+        ctx.task, ctx.walks, ctx.rng_state, ctx.versions = task, walks, RngState(weight.device), task.versions()
         gradients = _zero_gradients(inputs, ctx.needs_input_grad, walks[0].dtype) if summed else Gradients()
         losses = _run(walks, inputs, gradients, torch.ones_like(task.weight).expand(len(walks), -1))
         ctx.gradients = gradients if summed else None
@@ -92,7 +92,7 @@ class _Losses(torch.autograd.Function):
             return *(one if one is None else one.mul_(factors) for one in found), None, None, None
         ctx.task.check_unchanged(ctx.versions)
         factors = factors if factors.ndim else factors.expand(len(walks), len(ctx.task))
-        with ctx.draws.repeated():
+        with ctx.rng_state.repeated():
             if torch.is_grad_enabled():
                 return *_differentiable_gradients(inputs, needs, walks, factors), None, None, None
             gradients = _zero_gradients(inputs, needs, walks[0].dtype)

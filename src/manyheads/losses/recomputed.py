@@ -15,7 +15,7 @@ from manyheads.errors import InputError
 from manyheads.losses.replay import Replay
 from manyheads.losses.tasks import Task
 from manyheads.matrix import Rows, take_rows
-from manyheads.memory import at_least_float32, widened
+from manyheads.memory import at_least_float32, upcast
 
 
 def recomputed_loss(module: nn.Module, features: Tensor, task: Task, block_rows: int) -> Tensor:
@@ -52,14 +52,14 @@ class _Blocks:
         if not torch.is_grad_enabled():
             return False
         first, parameters = slice(0, 1), [parameter.detach() for parameter in self.replay.parameters.values()]
-        with self.replay.draws.repeated():
+        with self.replay.rng_state.repeated():
             scores = self.replay(take_rows(features.detach(), first), parameters)
             return self._task.row_losses(scores, first).requires_grad
 
     def losses(self, features: Tensor, parameters: Sequence[Tensor], index: int) -> Tensor:
         self._task.check_unchanged(self._versions)
         scores, rows = self.replay(features, parameters), self.rows[index]
-        norms = widened(scores.detach()).norm(dim=-1).float()
+        norms = upcast(scores.detach()).norm(dim=-1).float()
         tolerance = 8 * max(torch.finfo(scores.dtype).eps, torch.finfo(norms.dtype).eps)
         if index not in self._scored:
             self._scored.add(index)
@@ -97,7 +97,7 @@ class _RecomputedLosses(torch.autograd.Function):
             torch.zeros(tensor.shape, dtype=at_least_float32(tensor.dtype), device=tensor.device) if needed else None
             for tensor, needed in zip((features, *parameters), needs, strict=True)
         ]
-        with torch.enable_grad(), blocks.replay.draws.repeated():
+        with torch.enable_grad(), blocks.replay.rng_state.repeated():
             for index, rows in enumerate(blocks.rows):
                 # The views are new nodes, so a weight that the features also depend on is not counted twice.
                 block, *views = (

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 
-class Draws:
+class RngState:
     """The state of the random generators now."""
 
     def __init__(self, device: torch.device) -> None:
@@ -41,7 +41,7 @@ class Replay:
     """
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
-        self._module, self._device, self.draws = module, device, Draws(device)
+        self._module, self._device, self.rng_state = module, device, RngState(device)
         self.parameters: dict[str, Tensor] = dict(module.named_parameters())
         self._buffers = {name: buffer.detach().clone() for name, buffer in module.named_buffers()}
         self._autocast = (torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type))

@@ -16,7 +16,7 @@ from manyheads.losses.rules import CrossEntropy, smoothed
 from manyheads.losses.statistics import SoftmaxStatistics, Statistics
 from manyheads.losses.tasks import LabelTask, OneHotTask, Task, weighted
 from manyheads.matrix import Rows, is_sparse, select_columns, take_rows
-from manyheads.memory import widened
+from manyheads.memory import upcast
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class _ColumnsTask(Task):
         else:
             table = select_columns(target, own).to_dense() if is_sparse(target) else target[:, self.classes]
         if not self.smoothing:
-            return widened(table)
-        return smoothed(table.double() if table.is_cpu else widened(table), self.smoothing, self.num_classes)
+            return upcast(table)
+        return smoothed(table.double() if table.is_cpu else upcast(table), self.smoothing, self.num_classes)
 
 
 class Shards:

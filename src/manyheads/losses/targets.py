@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypedDict
 import torch
 from torch import Tensor
 
-from manyheads.devices import moved
+from manyheads.devices import to_device
 from manyheads.errors import InputError
 from manyheads.matrix import as_tensor, is_sparse
-from manyheads.memory import widened
+from manyheads.memory import upcast
 from manyheads.tracing import can_inspect, has_values, holds, in_transform, require
 
 IGNORE_INDEX = -100
@@ -82,13 +82,13 @@ class TargetReader:
 
     def classes(self, target: Any) -> tuple[Tensor, Tensor]:
         """Class indices (N,) or, from floating-point targets, probabilities (N, K); and each row's weight."""
-        target = moved(as_tensor(target, "target"), self.device)
+        target = to_device(as_tensor(target, "target"), self.device)
         target = target.to_dense()
         class_weight = self._weights("class_weight", (self.num_classes,))
         if target.is_floating_point():
             hint = "A floating-point target holds class probabilities; give class indices as integers."
             self._check_shape(target, (*self.shape, self.num_classes), hint)
-            probs = widened(target).reshape(-1, self.num_classes)
+            probs = upcast(target).reshape(-1, self.num_classes)
             _check(probs, (probs >= 0) & (probs <= 1), "target", "class probabilities lie from 0 to 1")
             if class_weight is None:
                 return probs, self._row_weights(probs.new_ones(len(probs)))
@@ -109,7 +109,7 @@ class TargetReader:
         if isinstance(target, LabelIndices):
             target = self._from_indices(as_tensor(target.indices, "target").to(self.device))
         else:
-            target = moved(as_tensor(target, "target"), self.device)
+            target = to_device(as_tensor(target, "target"), self.device)
             hint = "Give a 0 or 1 for each label, or wrap padded label indices in mh.LabelIndices."
             self._check_shape(target, (*self.shape, self.num_classes), hint)
         table = _flat_csr(target) if is_sparse(target) else target.reshape(-1, self.num_classes)
@@ -118,8 +118,8 @@ class TargetReader:
         if values.dtype == torch.bool or (can_inspect(values) and not values.requires_grad and _all_crisp(values)):
             return table, self._row_weights(counted), True
         if not is_sparse(table):
-            ignored = widened(table) == self.options.get("ignore_index", IGNORE_INDEX)
-            table, values = widened(table).masked_fill(ignored, -1), table.masked_fill(ignored, 0)
+            ignored = upcast(table) == self.options.get("ignore_index", IGNORE_INDEX)
+            table, values = upcast(table).masked_fill(ignored, -1), table.masked_fill(ignored, 0)
             counted = counted.masked_fill(ignored.all(-1), 0)
         remedy = "a label is 0, 1 or a probability (wrap label indices in mh.LabelIndices)"
         _check(values, (values >= 0) & (values <= 1), "target", remedy)
@@ -162,7 +162,7 @@ class TargetReader:
         given = self.options.get(name)
         if given is None:
             return None
-        weights = moved(widened(as_tensor(given, name)), self.device)
+        weights = to_device(upcast(as_tensor(given, name)), self.device)
         if weights.shape != shape:
             raise InputError(f"{name} has shape {tuple(weights.shape)}; it must have shape {shape}.")
         _check(weights, (weights >= 0) & weights.isfinite(), name, "weights are finite and not negative")

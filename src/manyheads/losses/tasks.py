@@ -18,7 +18,7 @@ from manyheads.losses.composed import SoftCapped
 from manyheads.losses.protocol import Loss, SolvableLoss, row_shape
 from manyheads.losses.rules import BinaryCrossEntropy
 from manyheads.matrix import Rows, is_sparse, select_columns, take_rows
-from manyheads.memory import rows_within, slices, widened
+from manyheads.memory import rows_within, slices, upcast
 from manyheads.ranks import Ranks
 
 EVERY = slice(None)
@@ -93,7 +93,7 @@ class Task:
 
     def row_losses(self, scores: Tensor, rows: Rows = EVERY) -> Tensor:
         """(n,): the weighted loss of these rows, from all of their scores (n, M). This defines the loss."""
-        terms = self.loss.pointwise(widened(self.select_scores(scores, rows)), self.loss_target(rows))
+        terms = self.loss.pointwise(upcast(self.select_scores(scores, rows)), self.loss_target(rows))
         return weighted(self.row_totals(terms, scores.shape[0]), take_rows(self.weight, rows))
 
     def row_totals(self, terms: Tensor, rows: int) -> Tensor:

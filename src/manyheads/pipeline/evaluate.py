@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from manyheads.errors import DataWarning, InputError, listed
-from manyheads.memory import slices, widened
+from manyheads.memory import slices, upcast
 from manyheads.metrics.base import Evaluation
 from manyheads.metrics.measure import metrics_for, with_intervals
 from manyheads.model import Model
@@ -83,7 +83,7 @@ class _Measurement:
         names = pa.array(map(str, self.classes())) if self._write else None
         for run in slices(len(features), self._model.block_rows):
             embedded = self._model.embed(features, run, -batch.origins.starts[0])
-            scores = widened(self._model.head(embedded)).to(self._metrics.device)
+            scores = upcast(self._model.head(embedded)).to(self._metrics.device)
             rows = (scores, target[run].to(scores.device), None if weight is None else weight[run])
             self._metrics.update(self._predictor, *rows)
             if self._write:

@@ -11,7 +11,7 @@ from manyheads.data.dataset import Split
 from manyheads.heads.linear import first_parameter
 from manyheads.io.images import read_image
 from manyheads.matrix import Matrix
-from manyheads.memory import widened
+from manyheads.memory import upcast
 from manyheads.metrics.base import Evaluation
 from manyheads.model import Model
 from manyheads.pipeline.predictions import ScoredSplit
@@ -114,7 +114,7 @@ def _plane(model: Model, train: Split) -> Plane | None:
     low, high = points.min(0), points.max(0)
     margin = np.where(high > low, 0.1 * (high - low), 1)
     x, y = np.linspace(low - margin, high + margin, _STEPS).T
-    scores = torch.from_numpy(model.read(Matrix.of(np.stack(np.meshgrid(x, y), -1)), widened))
+    scores = torch.from_numpy(model.read(Matrix.of(np.stack(np.meshgrid(x, y), -1)), upcast))
     scores, predictor = scores.to(first_parameter(model.head).device), model.head.predictor()
     decided, says_yes = predictor.decide(scores), predictor.binary_predictions(scores)
     margins = scores if says_yes is not None else None

@@ -59,7 +59,7 @@ class ColumnEncoder(Protocol):
 
     def encode(self, column: Column) -> Encoded: ...
 
-    def moved(self, then: Profile, now: Profile) -> str | None:
+    def to_device(self, then: Profile, now: Profile) -> str | None:
         """A few words, if its features are far from what they were in training."""
 
 
@@ -121,7 +121,7 @@ class Number:
         standard = np.where(missing, 0, (values - self.mean) / self.scale).clip(-_FARTHEST, _FARTHEST)
         return Encoded(np.stack([standard, missing][: self.width], 1), findings)
 
-    def moved(self, then: Profile, now: Profile) -> str | None:
+    def to_device(self, then: Profile, now: Profile) -> str | None:
         return moved_number(then, now, lambda standard: self._shown(self.mean + self.scale * standard))
 
     def _shown(self, value: float) -> str:
@@ -190,7 +190,7 @@ class Categories:
     def feature_names(self) -> list[str]:
         return [f"{self.name}={value}" if value else f"{self.name} is missing" for value in self.values]
 
-    def moved(self, then: Profile, now: Profile) -> str | None:
+    def to_device(self, then: Profile, now: Profile) -> str | None:
         return moved_categories(then, now, self.values)
 
     def for_file(self, column: Column, marks: DecimalMarks, is_like_training: bool) -> Self:
@@ -229,7 +229,7 @@ class Vector:
     def feature_names(self) -> list[str]:
         return [f"{self.name}[{index}]" for index in range(self.width)]
 
-    def moved(self, then: Profile, now: Profile) -> str | None:
+    def to_device(self, then: Profile, now: Profile) -> str | None:
         return moved_vector(then, now)
 
     def for_file(self, column: Column, marks: DecimalMarks, is_like_training: bool) -> Self:

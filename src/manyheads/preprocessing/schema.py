@@ -118,7 +118,7 @@ class Schema(Inputs):
     def moved_columns(self, profile: Profile) -> dict[str, str]:
         if self.profile is None:
             return {}
-        moved = {column.name: column.moved(self.profile[span], profile[span]) for column, span in self.spans()}
+        moved = {column.name: column.to_device(self.profile[span], profile[span]) for column, span in self.spans()}
         return {name: words for name, words in moved.items() if words}
 
     def encode(self, rows: Any) -> Matrix:

@@ -65,7 +65,7 @@ class Words:
         parts = [self._tf_idf(texts[run]) for run in slices(len(texts), _ROWS_AT_ONCE)]
         return Encoded(sparse.vstack(parts, "csr") if parts else sparse.csr_array((0, self.width)), [])
 
-    def moved(self, then: Profile, now: Profile) -> str | None:
+    def to_device(self, then: Profile, now: Profile) -> str | None:
         return moved_words(then[: len(self.words)], now[: len(self.words)])
 
     def _tf_idf(self, texts: list[str]) -> Any:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from manyheads.matrix import Matrix, as_tensor
-from manyheads.memory import widened
+from manyheads.memory import upcast
 
 _LEAST_SAVING = 0.1  # of the columns
 _FEATURE_SHARE = 1 / 8  # of the budget, for features that are copied
@@ -35,7 +35,7 @@ class MergedColumns:
             return None
         features.check_finite()  # while a message can still name the user's column
         table = features.take()
-        columns, values = table.col_indices().numpy(), widened(table.values()).numpy()
+        columns, values = table.col_indices().numpy(), upcast(table.values()).numpy()
         counts = np.bincount(columns, minlength=features.width)
         is_shared = counts > 1
         places, factors = np.where(is_shared, is_shared.cumsum() - 1, 0), is_shared.astype(np.float64)
@@ -53,7 +53,7 @@ class MergedColumns:
         """The rows of the fit, or any others, in the merged columns. The result is sparse and on the host."""
         from scipy.sparse import csr_array
 
-        table = widened(features.take().cpu().to_sparse_csr())
+        table = upcast(features.take().cpu().to_sparse_csr())
         columns, values = table.col_indices().numpy(), table.values().numpy()
         scaled = (values * self.factors[columns]).astype(values.dtype)
         parts = (scaled, self.places[columns].astype(columns.dtype), table.crow_indices().numpy().copy())

@@ -12,7 +12,7 @@ from manyheads.heads.linear import first_parameter
 from manyheads.heads.reading import block_rows
 from manyheads.losses.tasks import Task
 from manyheads.matrix import Matrix
-from manyheads.memory import slices, widened
+from manyheads.memory import slices, upcast
 from manyheads.metrics.measure import metrics_for
 from manyheads.scored import LARGEST_LOG_LOSS, ScoredBlock
 
@@ -40,7 +40,7 @@ class MetricAccumulator:
         matrix, all_rows = Matrix.of(features), counted.view(-1).nonzero()[:, 0]
         for run in slices(len(all_rows), block_rows(head)) or [slice(0, 0)]:
             rows = all_rows[run]
-            scores = widened(head(matrix.take(rows))).to(rows.device)
+            scores = upcast(head(matrix.take(rows))).to(rows.device)
             self._add_scored(ScoredBlock(rows, scores, task.dense_target(rows), task.weight[rows], task.label_weight))
 
     def _add_scored(self, block: ScoredBlock) -> None:

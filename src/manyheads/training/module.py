@@ -14,7 +14,7 @@ from manyheads.batches import as_tuple, embedded_by, features_in
 from manyheads.heads import Head
 from manyheads.losses.targets import IGNORE_INDEX, LossOptions
 from manyheads.matrix import as_tensor
-from manyheads.memory import widened
+from manyheads.memory import upcast
 from manyheads.metrics.base import Evaluation
 from manyheads.training.accumulator import MetricAccumulator
 
@@ -172,7 +172,7 @@ class ClassifierModule(LightningModule):
         return head.loss(embedded, target, denominator=denominator, **options)
 
     def _penalty(self, head: Head) -> Tensor | float:
-        return self.l2 / 2 * widened(head.weight).square().sum() if self.l2 else 0.0
+        return self.l2 / 2 * upcast(head.weight).square().sum() if self.l2 else 0.0
 
     def _measure(self, stage: str, batch: Any, loaders: Any, loader_index: int) -> None:
         batch = as_tuple(batch)
