@@ -3,10 +3,20 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import IS_CORE_ONLY
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # workers that each use every core only fight each other
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+if IS_CORE_ONLY:  # as under scripts/gpu-check
+    collect_ignore = ["commands", "data", "encoders", "io", "pipeline", "report", "test_docs.py", "test_docstrings.py"]
+    collect_ignore += ["test_model.py", "test_packaging.py"]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -27,10 +37,8 @@ def real_data():
     return folder
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no GPU")
     return request.param
 
 

@@ -1,4 +1,4 @@
-"""Small things that many tests build."""
+"""Small things that many tests build. The tests of the core import this with no Hydra, pandas or file readers."""
 
 import gzip
 import json
@@ -8,21 +8,23 @@ import struct
 import subprocess
 import sys
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from manyheads.commands import cli
-from manyheads.pipeline.reading.sources import load_rows
-from manyheads.pipeline.settings import FileSettings
-
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "manyheads"]
+IS_CORE_ONLY = not all(map(find_spec, ("hydra", "pandas", "pyarrow", "chardet", "python_calamine")))
+
+
+def needs_whole_install():
+    if IS_CORE_ONLY:
+        pytest.skip("Hydra or the file readers are not installed")
 
 
 def near(actual, expected, tolerance=1e-3):
@@ -65,6 +67,9 @@ def blobs(rows=200, width=5, classes=4, multilabel=False, seed=0, distance=1.0):
 
 def run(*words):
     """Run the command in this process, which spares each test the imports."""
+    needs_whole_install()
+    from manyheads.commands import cli
+
     with (
         mock.patch.object(sys, "argv", ["manyheads", *map(str, words)]),
         mock.patch.object(signal, "signal"),
@@ -136,11 +141,16 @@ def write_digits(folder, zipped=False):
 
 
 def load_file(path, multilabel=False, **settings):
+    from manyheads.pipeline.reading.sources import load_rows
+    from manyheads.pipeline.settings import FileSettings
+
     return load_rows(FileSettings(path=path, **settings), multilabel, lambda kind: None)
 
 
 def easy(rows=400, seed=0):
     """One number that allows 93%."""
+    import pandas as pd
+
     rng = np.random.default_rng(seed)
     y = rng.integers(2, size=rows)
     return pd.DataFrame({"x": (3 * y + rng.normal(size=rows)).round(5), "y": y})
@@ -148,6 +158,8 @@ def easy(rows=400, seed=0):
 
 def plants(rows=90):
     """A small table with a number, a count, a category, a date and a label."""
+    import pandas as pd
+
     rng, kind = np.random.default_rng(0), np.arange(rows) % 3
     return pd.DataFrame(
         {
@@ -164,6 +176,9 @@ def plants(rows=90):
 
 def churn(rows=600, seed=0):
     """Customers in order of time, of whom about a quarter leave."""
+    needs_whole_install()
+    import pandas as pd
+
     rng = np.random.default_rng(seed)
     fee, plan = rng.normal(50, 10, rows).round(2), rng.choice(["monthly", "yearly"], rows)
     leaves = rng.logistic(size=rows) < (fee - 50) / 5 + np.where(plan == "monthly", -1, -3)

@@ -1,20 +1,28 @@
-"""What every head in conf/method/ must do."""
+"""What every built-in head must do."""
 
 import copy
 
 import pytest
 import torch
-from helpers import ROOT, blobs, near
-from hydra.utils import instantiate
-from omegaconf import OmegaConf
+from helpers import ROOT, blobs, near, needs_whole_install
 
 import manyheads as mh
+from manyheads.heads import HEADS
 
 
-@pytest.fixture(params=sorted((ROOT / "conf" / "method").glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.fixture(params=HEADS)
 def make(request):
-    config = OmegaConf.load(request.param)
-    return instantiate(config.get("method", config), _partial_=True)
+    return HEADS[request.param]
+
+
+def test_each_config_builds_its_head_with_the_constructors_defaults():
+    needs_whole_install()
+    from hydra.utils import instantiate
+    from omegaconf import OmegaConf
+
+    configs = {path.stem: OmegaConf.load(path) for path in (ROOT / "conf" / "method").glob("*.yaml")}
+    built = {name: repr(instantiate(config.get("method", config), 5, 4)) for name, config in configs.items()}
+    assert built == {name: repr(kind(5, 4)) for name, kind in HEADS.items()}
 
 
 def has_exact_fit(head):

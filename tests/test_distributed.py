@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from helpers import COMMAND, ROOT, near, shell, torchrun, train
+from helpers import COMMAND, ROOT, near, needs_whole_install, shell, torchrun, train
 
 import manyheads as mh
 
@@ -17,6 +17,7 @@ def test_two_processes_agree_with_one(in_tmp, script):
 
 @pytest.mark.parametrize("settings", [["l2=0.01", "fit.tol=1e-12", "device=cpu"], SGD], ids=["exact", "sgd"])
 def test_the_command_under_torchrun(in_tmp, settings):
+    needs_whole_install()
     torchrun("-m", "manyheads", "train", *settings, "out=shared")
     assert [path.name for path in in_tmp.iterdir()] == ["shared"]
     alone, shared = train(*settings), json.loads((in_tmp / "shared" / "metrics.json").read_text())
@@ -25,6 +26,7 @@ def test_the_command_under_torchrun(in_tmp, settings):
 
 
 def test_two_devices_in_a_sweep_train_as_one_does(in_tmp):
+    needs_whole_install()
     shell(*COMMAND, "train", "-m", *SGD, "trainer.devices=2,1", "out=sweep")
     two, one = (json.loads((in_tmp / "sweep" / job / "metrics.json").read_text()) for job in "01")
     assert [path.name for path in in_tmp.iterdir()] == ["sweep"]
@@ -34,6 +36,7 @@ def test_two_devices_in_a_sweep_train_as_one_does(in_tmp):
 
 
 def test_two_devices_in_a_single_run(in_tmp):
+    needs_whole_install()
     shell(*COMMAND, "train", *SGD, "trainer.devices=2", "method=ovo")
     (folder,) = (in_tmp / "runs").iterdir()
     assert json.loads((folder / "metrics.json").read_text())["test"]["rows"] == 404

@@ -3,7 +3,6 @@
 import copy
 import pickle
 
-import peft
 import pytest
 import torch
 import transformers
@@ -97,6 +96,7 @@ def test_generating_saving_and_copying_are_as_before(tmp_path):
 def test_lora_before_or_after(is_first, adapted):
     def with_lora(model):
         torch.manual_seed(1)
+        peft = pytest.importorskip("peft")
         return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **adapted))
 
     model = tiny("gemma2", tie_word_embeddings="trainable_token_indices" in adapted)

@@ -1,6 +1,5 @@
 """A head as the output layer of a tiny Llama, under transformers and PEFT."""
 
-import peft
 import pytest
 import torch
 from helpers import near
@@ -62,6 +61,7 @@ def test_resize_token_embeddings(tied):
 
 def test_a_head_around_an_adapter_is_saved_switched_and_merged_with_it(tmp_path):
     LlamaForCausalLM(config()).save_pretrained(tmp_path / "base")
+    peft = pytest.importorskip("peft")
     settings = peft.LoraConfig(r=2, target_modules=["lm_head"], init_lora_weights=False)
     model = peft.get_peft_model(LlamaForCausalLM.from_pretrained(tmp_path / "base"), settings)
     model.add_adapter("other", settings)
@@ -88,6 +88,7 @@ def test_a_head_around_an_adapter_is_saved_switched_and_merged_with_it(tmp_path)
 @pytest.mark.parametrize("kind", [LlamaForCausalLM, Llama])
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}], ids=["lora", "dora"])
 def test_an_adapter_on_the_output_layer_is_trained(kind, options):
+    peft = pytest.importorskip("peft")
     settings = peft.LoraConfig(r=2, target_modules=["lm_head"], init_lora_weights=False, **options)
     model = peft.get_peft_model(kind(config()), settings).base_model.model
     head = mh.SoftmaxHead.from_linear(model.lm_head, memory_budget=2000)

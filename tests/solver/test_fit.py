@@ -1,7 +1,6 @@
 import dataclasses
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from helpers import Watch, blobs, near
@@ -146,6 +145,7 @@ def test_labels_of_any_type_beside_float32_features(dtype, as_if_large):
 
 
 def test_a_dataframe_of_booleans_and_numbers():
+    pd = pytest.importorskip("pandas")
     features, target = blobs()
     frame = pd.DataFrame({"x": features[:, 0], "high": features[:, 1] > 0, "count": pd.array(range(200), "Int64")})
     plain = np.column_stack([frame[name].astype(float) for name in frame])
