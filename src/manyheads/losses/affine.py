@@ -2,17 +2,17 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from manyheads.matrix import is_sparse
 from manyheads.memory import upcast
+from manyheads.products import linear
 
 
 def affine(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`linear`, for features of any type, and for sparse ones."""
-    dtype = product_dtype(weight)
     if not is_sparse(features):
-        return functional.linear(features.to(dtype), weight, bias)
+        return linear(features if features.dtype == weight.dtype else features.to(product_dtype(weight)), weight, bias)
+    dtype = product_dtype(weight)
     weight = upcast(weight)  # there are no sparse products in half precision
     with torch.autocast(weight.device.type, enabled=False):
         scores = torch.sparse.mm(features.to(weight.dtype), weight.T)
