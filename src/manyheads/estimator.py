@@ -18,7 +18,7 @@ from manyheads.devices import float64_device
 from manyheads.errors import ConvergenceWarning, InputError
 from manyheads.heads import METHODS
 from manyheads.heads.base import Head
-from manyheads.heads.reading import read_scores
+from manyheads.heads.scoring import read_scores
 from manyheads.matrix import as_tensor
 from manyheads.model import Model
 from manyheads.preprocessing.inputs import ArrayInputs

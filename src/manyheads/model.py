@@ -16,7 +16,7 @@ from manyheads.heads.calibrated import fitted_state
 from manyheads.heads.fitted import Calibration
 from manyheads.heads.linear import first_parameter
 from manyheads.heads.predictor import Predictor
-from manyheads.heads.reading import block_rows, read_scores
+from manyheads.heads.scoring import block_rows, read_scores
 from manyheads.losses.targets import LossOptions
 from manyheads.matrix import Matrix, check_finite
 from manyheads.memory import slices, upcast

@@ -12,7 +12,7 @@ from manyheads.heads.base import PINNED_SCORE, Head
 from manyheads.heads.blocks import budget_of, table_bytes
 from manyheads.heads.linear import checked_features, first_parameter
 from manyheads.heads.predictor import Predictor
-from manyheads.heads.reading import block_rows
+from manyheads.heads.scoring import block_rows
 from manyheads.losses.targets import LossOptions
 from manyheads.losses.tasks import Task
 from manyheads.matrix import Matrix, check_finite

@@ -13,7 +13,7 @@ from manyheads.heads.base import Head
 from manyheads.heads.blocks import budget_of
 from manyheads.heads.calibrated import fitted_state
 from manyheads.heads.linear import first_parameter
-from manyheads.heads.reading import block_rows, read_scores
+from manyheads.heads.scoring import block_rows, read_scores
 from manyheads.matrix import Matrix, as_tensor
 from manyheads.memory import at_least_float32, slices
 from manyheads.modes import evaluating

@@ -20,8 +20,8 @@ from manyheads.heads.linear import (
     why_not_plain,
 )
 from manyheads.heads.predictor import Predictor, TopK
-from manyheads.heads.reading import read_scores
 from manyheads.heads.routes import Reduction, check_reduction, row_values
+from manyheads.heads.scoring import read_scores
 from manyheads.losses.statistics import Statistics
 from manyheads.losses.targets import IGNORE_INDEX, LossOptions, TargetReader
 from manyheads.losses.tasks import Task

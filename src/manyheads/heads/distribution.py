@@ -15,9 +15,9 @@ from manyheads.heads.class_shards import all_rows
 from manyheads.heads.linear import checked_features, first_parameter
 from manyheads.heads.predictor import Predictor
 from manyheads.heads.sharding import gathered, is_sharded, unsharded
-from manyheads.losses.composed import Composed, Tempered
 from manyheads.losses.protocol import Loss
 from manyheads.losses.replay import Replay
+from manyheads.losses.shaped import Composed, Tempered
 from manyheads.losses.targets import TargetReader
 from manyheads.losses.tasks import Task
 from manyheads.matrix import Rows, take_rows

@@ -11,7 +11,7 @@ from manyheads.errors import InputError
 from manyheads.heads.base import Head
 from manyheads.heads.linear import first_parameter
 from manyheads.heads.predictor import SMALLEST_PRIOR, Predictor, check_priors, on_same_device
-from manyheads.heads.reading import read_scores
+from manyheads.heads.scoring import read_scores
 from manyheads.losses.protocol import Loss
 from manyheads.losses.statistics import SoftmaxDivergence, SoftmaxStatistics
 from manyheads.losses.targets import LossOptions, TargetReader

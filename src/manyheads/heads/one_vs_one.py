@@ -14,7 +14,7 @@ from manyheads.heads.coupling import couple
 from manyheads.heads.linear import first_parameter
 from manyheads.heads.multi_class import ClassPredictor, MultiClassHead
 from manyheads.heads.predictor import on_same_device
-from manyheads.heads.reading import read_scores
+from manyheads.heads.scoring import read_scores
 from manyheads.losses.pairs import PairTask
 from manyheads.losses.rules import BinaryCrossEntropy
 from manyheads.losses.targets import TargetReader

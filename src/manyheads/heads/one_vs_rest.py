@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from manyheads.heads.multi_class import ClassPredictor, MultiClassHead
-from manyheads.heads.reading import read_scores
+from manyheads.heads.scoring import read_scores
 from manyheads.losses.rules import BinaryCrossEntropy, log_sigmoid
 from manyheads.losses.targets import TargetReader
 from manyheads.losses.tasks import OneHotTask, Task

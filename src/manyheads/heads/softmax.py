@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from manyheads.heads.multi_class import ClassPredictor, MultiClassHead
-from manyheads.losses.composed import WithZLoss
 from manyheads.losses.rules import CrossEntropy
+from manyheads.losses.shaped import WithZLoss
 from manyheads.losses.targets import TargetReader
 from manyheads.losses.tasks import Task
 

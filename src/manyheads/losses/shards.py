@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from manyheads.errors import InputError
-from manyheads.losses.composed import Composed, Elementwise, WithZLoss
 from manyheads.losses.protocol import Loss
 from manyheads.losses.rules import CrossEntropy, smoothed
+from manyheads.losses.shaped import Composed, Elementwise, WithZLoss
 from manyheads.losses.statistics import SoftmaxStatistics, Statistics
 from manyheads.losses.tasks import LabelTask, OneHotTask, Task, weighted
 from manyheads.matrix import Rows, is_sparse, select_columns, take_rows

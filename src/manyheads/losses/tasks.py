@@ -14,9 +14,9 @@ from torch import Tensor
 from manyheads.devices import float64_device
 from manyheads.errors import InputError
 from manyheads.folds import rarest_labels
-from manyheads.losses.composed import SoftCapped
 from manyheads.losses.protocol import Loss, SolvableLoss, row_shape
 from manyheads.losses.rules import BinaryCrossEntropy
+from manyheads.losses.shaped import SoftCapped
 from manyheads.matrix import Rows, is_sparse, select_columns, take_rows
 from manyheads.memory import rows_within, slices, upcast
 from manyheads.ranks import Ranks

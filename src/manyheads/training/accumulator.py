@@ -9,7 +9,7 @@ from torchmetrics import SumMetric
 from manyheads.devices import float64_device
 from manyheads.heads.base import Head
 from manyheads.heads.linear import first_parameter
-from manyheads.heads.reading import block_rows
+from manyheads.heads.scoring import block_rows
 from manyheads.losses.tasks import Task
 from manyheads.matrix import Matrix
 from manyheads.memory import slices, upcast
