@@ -11,6 +11,7 @@ from reference import outlier_problem
 import manyheads as mh
 from manyheads.estimator import HeadClassifier
 from manyheads.solver import blocks, objective
+from manyheads.solver.targets import class_totals
 from manyheads.training.accumulator import MetricAccumulator
 
 KINDS = ["cuda", "mps"]
@@ -187,7 +188,7 @@ def test_many_labels_are_not_counted_row_by_row():
     with PretendDevice("cuda") as gpu:
         task = mh.MultiLabelHead(1, 70_000, device="cuda").task(mh.LabelIndices(torch.arange(200)[:, None]), (200,))
         gpu.launches = 0
-        near(task.class_totals()[199:201], [1, 0], 0)
+        near(class_totals(task)[199:201], [1, 0], 0)
     assert gpu.launches < 50
 
 

@@ -6,6 +6,7 @@ import math
 import multiprocessing
 import os
 import re
+import statistics
 import subprocess
 import sys
 import time
@@ -57,6 +58,16 @@ def least_seconds_in_turn(works, rounds, device="cpu"):
                 torch.cuda.synchronize()
             least[index] = min(least[index], time.perf_counter() - start)
     return least
+
+
+def typical_seconds_in_turn(works, seconds, device="cpu"):
+    """The median time of a call of each. They take turns in bursts of about 10 ms, five at least, as in a loop."""
+    calls = math.ceil(0.01 / max(least_seconds_in_turn(works, 2, device)))
+    bursts = [lambda work=work: [work() is None for _ in range(calls)] for work in works]
+    times, deadline = [], time.perf_counter() + seconds
+    while len(times) < 5 or time.perf_counter() < deadline:
+        times.append(least_seconds_in_turn(bursts, 1, device))
+    return [statistics.median(own) / calls for own in zip(*times, strict=True)]
 
 
 def timed(work, patience=2.0):

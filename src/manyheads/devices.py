@@ -1,11 +1,16 @@
 """What differs between devices: float64, uploads, and the precision of float32 products."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_LOCK = threading.Lock()
+_requests: dict[int, list[str]] = {}  # the precisions that each thread has asked for, the innermost last
+_found: list[str] = []
 
 
 def float64_device(device: torch.device) -> torch.device:
@@ -34,17 +39,38 @@ def uploaded(block: Tensor, device: torch.device) -> Tensor:
 
 @contextmanager
 def matmul_precision(precision: str) -> Iterator[None]:
-    """Of float32 products: "ieee", or "tf32" where the device has it."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    restored = []
-    for backend in backends:
-        before = backend.fp32_precision
-        # Reading gives an inherited setting as if it were the backend's own. Written back, it would inherit no more.
-        backend.fp32_precision = "none"
-        restored.append("none" if backend.fp32_precision == before else before)
-    backends[0].fp32_precision, backends[1].fp32_precision = precision, "ieee"
+    """Of float32 products: "ieee", or "tf32" where the device has it.
+
+    torch has one setting for the whole process. So TF32 is on only while every thread that has asked allows it, and the
+    last to leave restores what the first one found.
+    """
+    thread = threading.get_ident()
+    with _LOCK:
+        if not _requests:
+            _found[:] = map(_own_setting, _backends())
+        _requests.setdefault(thread, []).append(precision)
+        _apply_requests()
     try:
         yield
     finally:
-        for backend, setting in zip(backends, restored, strict=True):
-            backend.fp32_precision = setting
+        with _LOCK:
+            _requests[thread].pop()
+            if not _requests[thread]:
+                del _requests[thread]
+            _apply_requests()
+
+
+def _apply_requests() -> None:
+    of_cuda = "tf32" if all(nested[-1] == "tf32" for nested in _requests.values()) else "ieee"
+    for backend, setting in zip(_backends(), [of_cuda, "ieee"] if _requests else _found, strict=True):
+        backend.fp32_precision = setting
+
+
+def _backends() -> list[Any]:
+    return [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+
+
+def _own_setting(backend: Any) -> str:
+    """Reading gives an inherited setting as if it were the backend's own. Written back, it would inherit no more."""
+    setting, backend.fp32_precision = backend.fp32_precision, "none"
+    return "none" if backend.fp32_precision == setting else setting

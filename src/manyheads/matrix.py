@@ -57,9 +57,18 @@ def is_sparse(tensor: Tensor) -> bool:
     return tensor.layout != torch.strided
 
 
+def as_dense(tensor: Tensor) -> Tensor:
+    """`vmap` fails on `to_dense` of a tensor that is dense already."""
+    return tensor.to_dense() if is_sparse(tensor) else tensor
+
+
+def is_every(rows: Rows) -> bool:
+    return isinstance(rows, slice) and rows.start is None and rows.stop is None
+
+
 def take_rows(table: Tensor, rows: Rows) -> Tensor:
     """`table[rows]`, for CSR tensors too."""
-    if isinstance(rows, slice) and rows == slice(None):
+    if is_every(rows):
         return table
     if not is_sparse(table):
         return table[rows] if isinstance(rows, slice) else table.index_select(0, rows.to(table.device))
@@ -76,6 +85,31 @@ def take_rows(table: Tensor, rows: Rows) -> Tensor:
         entries = (starts[rows] - new_starts[:-1]).repeat_interleave(lengths)
         entries += torch.arange(len(entries), device=table.device)
     return csr(new_starts, table.col_indices()[entries], table.values()[entries], table.shape[1])
+
+
+def dense_rows(table: Tensor, rows: Rows) -> Tensor:
+    """`table[rows].to_dense()`, for rows that are all different. A CSR table may hold an entry twice, or as 0."""
+    if not is_sparse(table):
+        return take_rows(table, rows)
+    if table.is_cpu:
+        table, rows = take_rows(table, rows), slice(None)
+    # To cut out some rows, a GPU would have to be waited for. So the entries of the others go to a spare last place.
+    (total, width), count, values = table.shape, count_rows(rows, table.shape[0]), table.values()
+    new_row = torch.full((total,), count, device=table.device)
+    new_row[rows] = torch.arange(count, device=table.device)
+    entry_rows = new_row.repeat_interleave(table.crow_indices().diff(), output_size=len(values))
+    places = (entry_rows * width + table.col_indices()).masked_fill_(
+        (entry_rows == count) | (values == 0), count * width
+    )
+    return values.new_zeros(count * width + 1).scatter_(0, places, values)[:-1].view(count, width)
+
+
+def add_rows(total: Tensor, rows: Rows, part: Tensor) -> None:
+    """`total[rows] += part`."""
+    if isinstance(rows, slice):
+        take_rows(total, rows).add_(part)
+    else:
+        total.index_add_(0, rows, part.to(total.dtype))
 
 
 def count_rows(rows: Rows, total: int) -> int:

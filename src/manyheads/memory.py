@@ -9,6 +9,8 @@ from manyheads.errors import InputError
 
 MIB = 2**20
 _HUGE_PAGE = 2 * MIB
+ALIGNED_ENTRIES = 8  # which are 16 bytes in half precision
+_GPU_TILE = 128
 
 
 def score_budget(device: torch.device, chosen: int | None = None) -> int:
@@ -35,6 +37,14 @@ def slices(count: int, most: int) -> list[slice]:
     return [slice(count * run // runs, count * (run + 1) // runs) for run in range(runs)]
 
 
+def aligned_slices(count: int, most: int, device: torch.device) -> list[slice]:
+    """As `slices`. On a GPU they are cut at round places, as its quick products need."""
+    if device.type == "cpu" or most < ALIGNED_ENTRIES or count <= most:
+        return slices(count, most)
+    unit = _GPU_TILE if most >= ALIGNED_ENTRIES * _GPU_TILE else ALIGNED_ENTRIES
+    return [slice(unit * run.start, min(count, unit * run.stop)) for run in slices(-(-count // unit), most // unit)]
+
+
 def empty_table(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """As `torch.empty`. Under Linux it asks for huge pages, as NumPy does, which are mapped five times as fast."""
     table = torch.empty(shape, dtype=dtype, device=device)
@@ -51,4 +61,4 @@ def at_least_float32(dtype: torch.dtype) -> torch.dtype:
 
 def upcast(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor in float32, or in float64 if it is that already."""
-    return tensor.to(at_least_float32(tensor.dtype))
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.to(at_least_float32(tensor.dtype))

@@ -9,21 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from manyheads.devices import to_device
 from manyheads.errors import InputError, listed
 from manyheads.heads.base import Head
-from manyheads.heads.calibrated import fitted_state
-from manyheads.heads.fitted import Calibration
 from manyheads.heads.linear import first_parameter
 from manyheads.heads.predictor import Predictor
-from manyheads.heads.scoring import block_rows, read_scores
+from manyheads.heads.scoring import Scoring, block_rows, whole_scores
 from manyheads.losses.targets import LossOptions
-from manyheads.matrix import Matrix, check_finite
-from manyheads.memory import slices, upcast
+from manyheads.matrix import Matrix
+from manyheads.memory import upcast
 from manyheads.model_files import Parts, read_parts, write_parts
 from manyheads.modes import evaluating
 from manyheads.preprocessing.inputs import ArrayInputs, Inputs
-from manyheads.scored import Scored, ScoredRows, Scorer
+from manyheads.scored import Scored, score_rows
 
 # Rows at a time. A backbone's hidden layers are far wider than its input.
 _HEAD_ROWS, _BACKBONE_ROWS = 8192, 512
@@ -105,7 +102,7 @@ class Model(nn.Module):
     @threshold.setter
     def threshold(self, threshold: float) -> None:
         for name, value in self._thresholds_for(threshold).items():
-            fitted_state(self.head).assign(name, value)
+            setattr(self._own_head(), name, value)
 
     def predictor(self, threshold: float | None = None) -> Predictor:
         """The head's, with any `threshold` in place of its own."""
@@ -185,42 +182,19 @@ class Model(nn.Module):
         if self.backbone is not None:
             raise InputError("this head reads a backbone, so its weights belong to no column. Train with no backbone.")
         weights = upcast(self.head.weight.detach()).cpu().numpy().T
-        scores = self.head.predictor(Calibration()).score_names(self.classes)
+        scores = self.head.score_names(self.classes)
         return pd.DataFrame(weights, self.inputs.feature_names, scores, copy=True).rename_axis("feature")
 
-    def read(self, features: Matrix, function: Callable[[Tensor], Tensor]) -> np.ndarray:
-        """A function of the raw scores of encoded rows, applied a block at a time."""
-        runs = slices(len(features), self.block_rows) or [slice(0, 0)]
-        with evaluating(self):
-            parts = [read_scores(self.head, self.embed(features, run), function).cpu() for run in runs]
-        return torch.cat(parts).numpy()
+    def scoring(self, rows: Any, labels: Any = None) -> Scoring:
+        """Rows as `predict` takes them, ready to be scored a block at a time. Their `labels` may be a column's name.
 
-    @torch.no_grad()
-    def embed(self, features: Matrix, rows: slice, first_row: int = 0) -> Tensor:
-        """What the head reads for these encoded rows. A message counts rows from `first_row`."""
-        like = first_parameter(self.head)
-        block = to_device(features.take(rows), like.device)
-        check_finite(block, slice(first_row + rows.start, None))
-        return block if self.backbone is None else self.backbone(features.for_backbone(block, like.dtype))
-
-    def score(self, features: Matrix, target: Any, **options: Unpack[LossOptions]) -> Scored:
-        """Encoded rows with their raw scores, and their target as `head.loss` takes it."""
-        task, device = self.head.task(target, (len(features),), **options), first_parameter(self.head).device
-        parts = [(self.scorer(features), torch.arange(len(task)))]
-        return ScoredRows(self.head, features, task, parts, self.block_rows, device)
-
-    def scorer(self, features: Matrix) -> Scorer:
-        """What gives the raw scores of rows that were taken from these `features`."""
-        dtype = first_parameter(self.head).dtype
-
-        def scores(block: Tensor) -> Tensor:
-            with evaluating(self):
-                return self(features.for_backbone(block, dtype) if self.backbone else block)
-
-        return scores
-
-    def score_raw(self, rows: Any, labels: Any, **options: Unpack[LossOptions]) -> Scored:
-        """The same for rows as `predict` takes them, with their labels or the name of the column that holds them."""
+        Example:
+            >>> scoring = mh.Model(mh.SoftmaxHead(4, 2), ["cat", "dog"]).scoring(torch.randn(2, 4), ["dog", "cat"])
+            >>> scoring.target, scoring.read(torch.sigmoid).shape
+            (tensor([1, 0]), torch.Size([2, 2]))
+        """
+        if labels is None:
+            return self.encoded_scoring(self.inputs.encode(rows))
         from manyheads.io.frames import given_columns
         from manyheads.preprocessing.classes import target_for
 
@@ -228,11 +202,27 @@ class Model(nn.Module):
         features = self.inputs.encode(rows)
         if len(columns[0]) != len(features):
             raise InputError(f"there are {len(features):,} rows but {len(columns[0]):,} labels; give one for each.")
-        return self.score(features, target_for(columns, self.classes, self.head.multilabel), **options)
+        return self.encoded_scoring(features, target_for(columns, self.classes, self.head.multilabel))
 
-    @property
-    def block_rows(self) -> int:
-        return min(block_rows(self.head), _BACKBONE_ROWS if self.backbone else _HEAD_ROWS)
+    def encoded_scoring(self, features: Matrix, target: Any = None) -> Scoring:
+        """The same for rows that are encoded, and a target as `head.loss` takes it."""
+        like = first_parameter(self.head)
+
+        def score(block: Tensor) -> Tensor:
+            with evaluating(self):
+                embedded = block if self.backbone is None else self.backbone(features.for_backbone(block, like.dtype))
+                return whole_scores(self.head, embedded)
+
+        most = min(block_rows(self.head), _BACKBONE_ROWS if self.backbone else _HEAD_ROWS)
+        return Scoring(self.head, features, score, most, like.device, (len(features),), target)
+
+    def score(self, features: Matrix, target: Any, **options: Unpack[LossOptions]) -> Scored:
+        """Encoded rows with their raw scores, and their target as `head.loss` takes it."""
+        return score_rows(self.encoded_scoring(features, target), **options)
+
+    def read(self, features: Matrix, function: Callable[[Tensor], Tensor]) -> np.ndarray:
+        """A function of the raw scores of encoded rows, applied a block at a time."""
+        return self.encoded_scoring(features).read(lambda scores: function(scores).cpu()).numpy()
 
     def save(self, folder: str | Path) -> None:
         """Write the model to a new `folder`, whole or not at all. One that `load` could not give back is refused.
@@ -244,12 +234,22 @@ class Model(nn.Module):
 
     @property
     def _has_two_classes(self) -> bool:
-        return len(self.classes) == 2 and fitted_state(self.head).applies("class_thresholds")
+        return len(self.classes) == 2 and not self.head.multilabel
 
     def _thresholds_for(self, threshold: float) -> dict[str, Any]:
         if not (isinstance(threshold, Real) and 0 <= threshold <= 1):
             raise InputError(f"threshold is {threshold!r}; give a probability from 0 to 1.")
-        return self.head.predictor(Calibration()).thresholds_for(threshold, self.positive_index)
+        if self.head.multilabel:
+            return {"thresholds": torch.tensor(float(threshold), dtype=torch.float32, device="cpu")}
+        if (positive := self.positive_index) is None:
+            raise InputError(
+                f"threshold is for two classes or for labels, and this model picks one of {len(self.classes)}."
+            )
+        pair = [1 - threshold, threshold] if positive else [threshold, 1 - threshold]
+        return {"class_thresholds": torch.tensor(pair, dtype=torch.float32, device="cpu")}
+
+    def _own_head(self) -> Head:
+        return self.head._own_head()
 
     def _named(self, chosen: np.ndarray) -> Any:
         """Names for class indices (N,), or for booleans (N, K)."""

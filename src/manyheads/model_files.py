@@ -15,7 +15,7 @@ from manyheads.backbones import BACKBONES
 from manyheads.errors import InputError, cause_of
 from manyheads.heads import HEADS
 from manyheads.heads.base import Head
-from manyheads.heads.calibrated import fitted_state
+from manyheads.heads.calibrated import saved_values
 from manyheads.heads.linear import first_parameter, has_hooks, why_not_plain
 from manyheads.modes import evaluating
 from manyheads.preprocessing.inputs import Inputs, inputs_from_json
@@ -42,7 +42,7 @@ def write_parts(folder: Path, parts: Parts) -> None:
     head, backbone = parts.head, parts.backbone
     shape = {"in_features": head.in_features, "num_classes": head.num_classes, "bias": head.bias is not None}
     state = parts.modules().state_dict(keep_vars=True)
-    state |= {f"head.{name}": value for name, value in fitted_state(head).tensors().items()}
+    state |= {f"head.{name}": value for name, value in saved_values(head).items()}
     tied = _tied_names(state)
     tensors = {name: value.detach().cpu().contiguous().clone() for name, value in state.items() if name not in tied}
     description = {

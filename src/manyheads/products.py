@@ -69,7 +69,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     if total.dtype == left.dtype:
         return _add_by_onednn(total, left, right) if _prefers_onednn(left, right) else total.addmm_(left, right)
     if _accumulates_in_float32(left.device, left.dtype):
-        return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)  # type: ignore[call-overload]
+        return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     for rows in _tiles(len(total), _TILE if total.is_cpu else max(_TILE, len(total) // 8)):
         total[rows].add_(left[rows] @ right)
     return total
@@ -233,7 +233,7 @@ def _accumulates_in_float32(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the device can add a product in half precision straight into float32, as NVIDIA's since Ampere can."""
     half, total = torch.zeros(8, 8, dtype=dtype, device=device), torch.zeros(8, 8, dtype=torch.float32, device=device)
     try:
-        torch.addmm(total, half, half, out_dtype=torch.float32, out=total)  # type: ignore[call-overload]
+        torch.addmm(total, half, half, out_dtype=torch.float32, out=total)
     except RuntimeError:
         return False
     return True

@@ -1,22 +1,24 @@
 """Rows together with their raw scores and their targets: what selection, calibration and evaluation read."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Unpack
 
 import torch
 from torch import Tensor
 
-from manyheads.devices import to_device
+from manyheads.devices import float64_device
 from manyheads.errors import InputError
-from manyheads.heads.base import PINNED_SCORE, Head
+from manyheads.heads.base import Head
 from manyheads.heads.blocks import budget_of, table_bytes
-from manyheads.heads.linear import checked_features, first_parameter
+from manyheads.heads.fitted import PINNED_SCORE
 from manyheads.heads.predictor import Predictor
-from manyheads.heads.scoring import block_rows
+from manyheads.heads.scoring import Scoring
+from manyheads.losses.rules import BinaryCrossEntropy
 from manyheads.losses.targets import LossOptions
-from manyheads.losses.tasks import Task
-from manyheads.matrix import Matrix, check_finite
-from manyheads.memory import rows_within, slices, upcast
+from manyheads.losses.tasks import LabelTask, Task
+from manyheads.matrix import Matrix
+from manyheads.memory import rows_within, upcast
 
 # One row's log loss is cut off here, at a probability of 2e-16, so that a single row cannot decide a mean.
 LARGEST_LOG_LOSS = 36.0
@@ -33,6 +35,10 @@ class ScoredBlock(NamedTuple):
     weight: Tensor
     pos_weight: Tensor | None = None  # of each label
 
+    @classmethod
+    def of(cls, task: Task, rows: Tensor, scores: Tensor) -> "ScoredBlock":
+        return cls(rows, upcast(scores).to(rows.device), task.dense_target(rows), task.weight[rows], label_weight(task))
+
     def total(self, log_losses: Tensor) -> Tensor:
         """Their sum in float64, weighted as the fit was."""
         if self.pos_weight is not None:
@@ -44,25 +50,21 @@ Scored = Iterable[ScoredBlock]  # and it can be gone through more than once
 
 
 class ScoredRows:
-    """Each part is some rows and the model that scores them. Scores are kept if they fit the head's budget, and are
-    otherwise computed afresh, a block at a time, whenever they are needed. The models read features on `device`, which
-    is the task's unless given. The blocks lie where there is float64."""
+    """Each part is some rows of the scoring's features, and the model that scores them. Scores are kept if they fit the
+    head's budget, and are otherwise computed afresh, a block at a time, whenever they are needed. The blocks lie where
+    there is float64."""
 
-    def __init__(
-        self,
-        head: Head,
-        features: Matrix,
-        task: Task,
-        parts: Sequence[tuple[Scorer, Tensor]],
-        most: int | None = None,
-        device: torch.device | None = None,
-    ) -> None:
-        self._features, self._task, self._device = features, task.with_float64(), device or task.weight.device
-        parts = [(scorer, rows.to(self._task.weight.device)) for scorer, rows in parts]
-        self._parts = [(scorer, rows[self._task.weight[rows] > 0]) for scorer, rows in parts]
-        self._most = min(most or block_rows(head), rows_within(_MOST_FEATURE_BYTES, 4 * features.row_entries))
-        if self._device.type == "cpu":  # a block stays as large as the weights, which it has to read whole
-            self._most = min(self._most, max(head.in_features, rows_within(_REUSED_BYTES, table_bytes(head, 1))))
+    def __init__(self, scoring: Scoring, task: Task, parts: Sequence[tuple[Scorer, Tensor]] | None = None) -> None:
+        head, self._task = scoring.head, with_float64(task)
+        weight = self._task.weight
+        parts = [
+            (scorer, rows.to(weight.device)) for scorer, rows in parts or [(scoring.score, torch.arange(len(task)))]
+        ]
+        self._parts = [(scorer, rows[weight[rows] > 0]) for scorer, rows in parts]
+        most = min(scoring.block_rows, rows_within(_MOST_FEATURE_BYTES, 4 * scoring.features.row_entries))
+        if scoring.device.type == "cpu":  # a block stays as large as the weights, which it has to read whole
+            most = min(most, max(head.in_features, rows_within(_REUSED_BYTES, table_bytes(head, 1))))
+        self._scoring = replace(scoring, block_rows=most, target=None)
         fits = len(self) * head.out_features * torch.float64.itemsize <= budget_of(head)
         self._kept = list(self._score()) if fits else None
 
@@ -76,63 +78,58 @@ class ScoredRows:
         """The same blocks, in a form that keeps no features alive but those that it must score again."""
         if self._kept is not None:
             return self._kept
-        if len(self) < len(self._features):
-            rows = torch.cat([rows for _, rows in self._parts]).to(self._features.table.device)
-            places = rows.new_zeros(len(self._features)).index_copy_(0, rows, torch.arange(len(rows)).to(rows))
-            self._features = Matrix(self._features.take(rows), places)
+        if len(self) < len(features := self._scoring.features):
+            rows = torch.cat([rows for _, rows in self._parts]).to(features.table.device)
+            places = rows.new_zeros(len(features)).index_copy_(0, rows, torch.arange(len(rows)).to(rows))
+            self._scoring = replace(self._scoring, features=Matrix(features.take(rows), places))
         return self
 
     def _score(self) -> Iterator[ScoredBlock]:
-        for scorer, all_rows in self._parts:
-            for run in slices(len(all_rows), self._most):
-                rows = all_rows[run]
-                features = to_device(self._features.take(rows), self._device)
-                check_finite(features, rows)
-                with torch.no_grad():
-                    scores = upcast(scorer(features)).to(rows.device)
-                yield ScoredBlock(
-                    rows, scores, self._task.dense_target(rows), self._task.weight[rows], self._task.label_weight
-                )
+        for scorer, rows in self._parts:
+            if len(rows):
+                for own, scores in replace(self._scoring, score=scorer).blocks(rows):
+                    yield ScoredBlock.of(self._task, own, scores)
 
 
 def is_pinned(scores: Tensor) -> Tensor:
-    """(M,). A pinned score is the same in every row."""
+    """(M,): the scores that the solver has pinned, which are the same in every row."""
     return scores[0].abs() == PINNED_SCORE
 
 
 def is_unseen(raw: Predictor, block: ScoredBlock) -> Tensor:
     """Where the target is a class that training never saw. Its pinned score says nothing about the fit."""
-    if not is_pinned(block.scores).any():
+    if raw.calibration.pins is None and not is_pinned(block.scores).any():
         return block.scores.new_zeros((), dtype=torch.bool)
     return raw.log_losses(block.scores, block.target) > PINNED_SCORE / 2
 
 
+def label_weight(task: Task) -> Tensor | None:
+    """(K,): how much more than an absent label a present one counts."""
+    return getattr(task.loss, "pos_weight", None) if isinstance(task, LabelTask) else None
+
+
+def with_float64(task: Task) -> Task:
+    """On the nearest device that has float64, in which sums over many rows are taken."""
+    device, loss = float64_device(task.weight.device), task.loss
+    if device == task.weight.device:
+        return task
+    if isinstance(loss, BinaryCrossEntropy) and loss.pos_weight is not None:
+        loss = replace(loss, pos_weight=loss.pos_weight.to(device))
+    return replace(task, loss=loss, target=task.target.to(device), weight=task.weight.to(device))
+
+
 def labelled_rows(head: Head, features: Any, target: Any, **options: Unpack[LossOptions]) -> tuple[Matrix, Task]:
     """Check features and a target against a head and against each other."""
-    shape: tuple[int, ...]
-    if isinstance(features, Matrix):
-        checked_features(features.table, head.in_features)
-        shape = (len(features),)
-    else:
-        features = checked_features(features, head.in_features)
-        shape = features.shape[:-1]
-    return Matrix.of(features), head.task(target, shape, **options).with_float64()
+    scoring = head.scoring(features)
+    return scoring.features, with_float64(head.task(target, scoring.shape, **options))
 
 
-def head_of(owner: Any) -> Head:
-    """Of a head or a `Model`."""
-    return owner.head if hasattr(owner, "score_raw") else owner
+def score_rows(scoring: Scoring, **options: Unpack[LossOptions]) -> ScoredRows:
+    """The rows that count, with the scoring's own target."""
+    return ScoredRows(scoring, scoring.head.task(scoring.target, scoring.shape, **options))
 
 
-def score_rows(owner: Any, features: Any, target: Any, **options: Unpack[LossOptions]) -> Scored:
-    """Held-out rows, scored by a head, or raw ones with their labels, scored by a `Model`."""
-    if hasattr(owner, "score_raw"):
-        scored = owner.score_raw(features, target, **options)
-    else:
-        matrix, task = labelled_rows(owner, features, target, **options)
-        scored = ScoredRows(
-            owner, matrix, task, [(owner, torch.arange(len(task)))], device=first_parameter(owner).device
-        )
-    if not len(scored):
+def held_out_rows(scoring: Scoring, **options: Unpack[LossOptions]) -> Scored:
+    if not len(scored := score_rows(scoring, **options)):
         raise InputError("there are no held-out rows: none were given, or all are ignored or have weight 0.")
     return scored

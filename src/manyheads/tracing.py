@@ -47,10 +47,13 @@ def holds(condition: Tensor) -> bool:
     return bool(torch.func.debug_unwrap(condition).all())
 
 
-def require(condition: Tensor, message: str, may_wait: bool = True) -> None:
+def require(condition: Tensor | bool, message: str, may_wait: bool = True) -> None:
     """Raise unless all of `condition` is true. A traced graph gets an assertion, which raises when the graph runs. So
     does a CUDA stream that must not be waited for."""
-    if torch.compiler.is_compiling():
+    if isinstance(condition, bool):
+        if not condition:
+            raise InputError(message)
+    elif torch.compiler.is_compiling():
         torch._assert_async(condition.all(), message)
     elif condition.is_cuda and not may_wait:
         torch._assert_async(torch.func.debug_unwrap(condition).all(), message)

@@ -99,12 +99,12 @@ def test_little_evidence_moves_it_little(near_one, worst):
     target = scores.softmax(-1).multinomial(1)[:, 0]
     least, losses = log_loss(head, scores, target), []
     for rows in torch.arange(6900).view(100, 69):
-        calibrate_scored(head, score_rows(head, scores[rows], target[rows]), near_one)
+        calibrate_scored(head, score_rows(head.scoring(scores[rows], target[rows])), near_one)
         losses.append(log_loss(head, scores, target))
     assert max(losses) < worst * least
 
 
 def test_much_evidence_outweighs_the_prior():
     head, scores = transparent(mh.SoftmaxHead, 3), 3 * torch.randn(2000, 3)
-    held_out = score_rows(head, scores / 4, scores.softmax(-1).multinomial(1)[:, 0])
+    held_out = score_rows(head.scoring(scores / 4, scores.softmax(-1).multinomial(1)[:, 0]))
     assert calibrate_scored(head, held_out, near_one=True) == pytest.approx(1 / 4, rel=0.1)

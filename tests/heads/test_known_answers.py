@@ -56,7 +56,7 @@ def test_softmax_is_bayes_posterior_for_gaussians():
 def test_one_vs_rest_sigmoids_need_not_sum_to_one(scores, total, yeses, predicted):
     head, scores = transparent(mh.OneVsRestHead, 4), torch.tensor(scores)
     near(head.sigmoids(scores).sum(), total, 5e-3)
-    assert (head.predictor().binary_predictions(scores).sum(), head.predict(scores)) == (yeses, predicted)
+    assert ((head.sigmoids(scores) > 0.5).sum(), head.predict(scores)) == (yeses, predicted)
 
 
 def test_one_vs_rest_at_extreme_scores():

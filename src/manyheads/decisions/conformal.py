@@ -10,8 +10,8 @@ from torch import Tensor
 
 from manyheads.errors import InputError, listed
 from manyheads.heads.base import Head
-from manyheads.heads.calibrated import fitted_state
-from manyheads.scored import Scored, head_of, score_rows
+from manyheads.heads.fitted import check_applies
+from manyheads.scored import Scored, held_out_rows
 
 # A row that ties with the cut-off must stay in although another batch size rounds its score another way.
 _ROUNDING = 1e-5
@@ -36,20 +36,21 @@ def conformalize(head: Any, features: Any, target: Any, *, coverage: float = 0.9
         >>> head.predict_set(features[:3]).shape
         torch.Size([3, 5])
     """
-    fitted_state(head_of(head)).check_applies("cutoffs")
-    conformalize_scored(head_of(head), score_rows(head, features, target), coverage, per_class)
+    scoring = head.scoring(features, target)
+    check_applies(scoring.head, "cutoffs")
+    conformalize_scored(scoring.head, held_out_rows(scoring), coverage, per_class)
 
 
 def conformalize_scored(head: Head, held_out: Scored, coverage: float, per_class: bool) -> None:
-    predictor = head.predictor(fitted_state(head).calibration(before="cutoffs"))
+    predictor = head.predictor(before="cutoffs")
     classes = torch.cat([block.target for block in held_out])
     if classes.ndim != 1:
         raise InputError("conformalize needs each row's true class; give indices, not probabilities.")
     check_enough_rows(classes, range(head.num_classes), coverage, per_class)
     log_probs = -torch.cat([predictor.log_losses(block.scores, block.target)[:, 0] for block in held_out])
     groups = log_probs[classes.argsort()].split(classes.bincount().tolist()) if per_class else [log_probs]
-    cutoffs = torch.stack([group.kthvalue(_rank(len(group), coverage)).values for group in groups])
-    fitted_state(head).record(cutoffs=cutoffs * (1 + _ROUNDING))
+    cutoffs = torch.stack([group.sort().values[_rank(len(group), coverage) - 1] for group in groups])
+    head.record_fitted(cutoffs=cutoffs * (1 + _ROUNDING))
 
 
 def check_enough_rows(classes: Tensor, names: Sequence[Any], coverage: float, per_class: bool) -> None:

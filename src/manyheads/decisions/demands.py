@@ -58,7 +58,11 @@ def confidence_for_accuracy(predictor: Predictor, held_out: HeldOut, demand: flo
     """The least confidence from which on the predictions are that accurate; no less than any that was seen."""
 
     def outcomes(block: ScoredBlock) -> tuple[Tensor, Tensor]:
-        return predictor.confidence(block.scores), predictor.is_right(predictor.decide(block.scores), block.target)
+        predicted, target = predictor.decide(block.scores), block.target
+        is_right = (
+            predicted == target if predicted.ndim == 1 else ((predicted == (target > 0.5)) | (target < 0)).all(-1)
+        )
+        return predictor.confidence(block.scores), is_right
 
     candidates = _candidates(held_out, outcomes)
     place = int(_meets(candidates, demand, "min_accuracy").nonzero()[-1])

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,14 +12,12 @@ from manyheads.devices import as_float64, float64_device
 from manyheads.errors import ConvergenceWarning, InputError
 from manyheads.heads.base import Head
 from manyheads.heads.blocks import budget_of
-from manyheads.heads.calibrated import fitted_state
+from manyheads.heads.fitted import is_unfittable
 from manyheads.heads.linear import first_parameter
-from manyheads.heads.scoring import block_rows, read_scores
-from manyheads.matrix import Matrix, as_tensor
-from manyheads.memory import at_least_float32, slices
-from manyheads.modes import evaluating
-from manyheads.scored import head_of
+from manyheads.matrix import as_tensor
+from manyheads.memory import at_least_float32
 
+_SMALLEST_PRIOR = 1e-15
 _MOST_ROUNDS = 5_000
 _SETTLED = 1e-7  # the largest change of a prior in the last round
 
@@ -37,9 +36,9 @@ def set_priors(head: Any, priors: Any, *, trained_on: Any = None) -> None:
         >>> head = mh.SoftmaxHead(16, 2)
         >>> mh.set_priors(head, [0.99, 0.01], trained_on=[0.5, 0.5])
     """
-    head = head_of(head)
+    head = head._own_head()
     new, old = _checked(head, priors, "priors"), _training_priors(head, trained_on)
-    fitted_state(head).record(priors=old, prior_shift=head.predictor_class.prior_shift(new, old))
+    head.record_fitted(priors=old, prior_shift=_prior_shift(new, old, head.multilabel))
 
 
 def estimate_priors(head: Any, features: Any, *, trained_on: Any = None) -> Tensor:
@@ -60,25 +59,22 @@ def estimate_priors(head: Any, features: Any, *, trained_on: Any = None) -> Tens
         >>> bool(mh.estimate_priors(head, features + 0.5)[1] > 0.6)
         True
     """
-    owner, head = head, head_of(head)
-    predictor = head.predictor(fitted_state(head).calibration(before="prior_shift"))
-    old = _training_priors(head, trained_on)
-    matrix = Matrix.of(features) if owner is head else owner.inputs.encode(features)
-    if not len(matrix):
+    scoring = head.scoring(features)
+    head, rows = scoring.head, len(scoring.features)
+    predictor, old = head.predictor(before="prior_shift"), _training_priors(head, trained_on)
+    if not rows:
         raise InputError("features has no rows to estimate priors from.")
 
     def logits() -> Iterator[Tensor]:
-        for run in slices(len(matrix), max(1, (block_rows(head) if owner is head else owner.block_rows) // 2)):
-            with evaluating(owner):
-                rows = matrix.take(run) if owner is head else owner.embed(matrix, run)
-            yield read_scores(head, rows, lambda scores: predictor.logits(as_float64(scores)))
+        in_float64 = replace(scoring, block_rows=max(1, scoring.block_rows // 2))
+        return (predictor.logits(as_float64(scores)) for _, scores in in_float64.blocks())
 
-    fits = len(matrix) * head.num_classes * torch.float64.itemsize <= budget_of(head)
+    fits = rows * head.num_classes * torch.float64.itemsize <= budget_of(head)
     kept, priors = list(logits()) if fits else None, old
     for _ in range(_MOST_ROUNDS):
-        shift = predictor.prior_shift(priors, old)
+        shift = _prior_shift(priors, old, head.multilabel)
         totals = sum((predictor.activation(block + shift).sum(0) for block in kept or logits()), torch.zeros_like(old))
-        before, priors = priors, totals / len(matrix)
+        before, priors = priors, totals / rows
         if (priors - before).abs().max() < _SETTLED:
             break
     else:
@@ -100,4 +96,22 @@ def _checked(head: Head, values: Any, name: str) -> Tensor:
     priors = as_tensor(values, name).to(float64_device(first_parameter(head).device)).double()
     if priors.shape != (head.num_classes,):
         raise InputError(f"{name} has shape {tuple(priors.shape)}; give one number for each of {head.num_classes}.")
-    return head.predictor_class.checked_priors(priors, name)
+    if head.multilabel:
+        valid, remedy = (priors >= 0) & (priors <= 1), "shares from 0 to 1"
+    else:
+        valid, remedy = (
+            (priors >= 0) & priors.isfinite() & (priors.sum() > 0),
+            "shares or counts that are not negative, and not all 0",
+        )
+    if not valid.all():
+        raise InputError(f"{name} holds {float(priors[~valid][0])}; give {remedy}.")
+    return priors if head.multilabel else priors / priors.sum()
+
+
+def _prior_shift(new: Tensor, old: Tensor, multilabel: bool) -> Tensor:
+    """What moves the logits from `old` priors to `new`. What training never saw cannot be moved."""
+    if multilabel:
+        shift = new.logit(_SMALLEST_PRIOR) - old.logit(_SMALLEST_PRIOR)
+    else:
+        shift = (new.clamp(min=_SMALLEST_PRIOR) / old).log()
+    return shift.masked_fill(is_unfittable(old, multilabel), 0)

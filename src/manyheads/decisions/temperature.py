@@ -6,12 +6,11 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from manyheads.heads.base import Head
-from manyheads.heads.calibrated import fitted_state
-from manyheads.heads.fitted import Calibration
 from manyheads.heads.predictor import Predictor
-from manyheads.scored import Scored, ScoredBlock, head_of, is_pinned, is_unseen, score_rows
+from manyheads.scored import Scored, ScoredBlock, held_out_rows, is_pinned, is_unseen
 
 _LOG_RANGE = 6.0  # on either side of the temperature that brings the scores to a size of 1
 _HOTTEST_WITH_PINS = math.exp(6)  # at which a pinned class still has no probability to speak of
@@ -42,12 +41,13 @@ def calibrate(head: Any, features: Any, target: Any, *, sample_weight: Any = Non
         >>> mh.calibrate(head, features, torch.randint(5, (200,))) > 1  # these weights know nothing
         True
     """
-    return calibrate_scored(head_of(head), score_rows(head, features, target, sample_weight=sample_weight))
+    scoring = head.scoring(features, target)
+    return calibrate_scored(scoring.head, held_out_rows(scoring, sample_weight=sample_weight))
 
 
 def calibrate_scored(head: Head, held_out: Scored, near_one: bool = False) -> float:
     """With `near_one`, for weights that were just fitted, the temperature leaves 1 only as far as the rows insist."""
-    rows, raw = sum(len(block.rows) for block in held_out), head.predictor(Calibration())
+    rows, raw = sum(len(block.rows) for block in held_out), head.predictor(before="temperature")
     weight_of_a_row = sum(float(block.weight.sum()) for block in held_out) / rows
     smoothing = _smoothing(sum(_count_errors(raw, block) for block in held_out), rows)
     dtype = torch.float64 if rows * head.out_features < _FLOAT64_SCORES else torch.float32
@@ -61,7 +61,7 @@ def calibrate_scored(head: Head, held_out: Scored, near_one: bool = False) -> fl
     # Smoothing alone is no reason to soften a head that these rows show to be too timid.
     if smoothing and abs(best) < _LOG_RANGE and loss(0.0, 0.0) <= loss(best, 0.0):
         best = 0.0
-    fitted_state(head).record(temperature=math.exp(best))
+    head.record_fitted(temperature=math.exp(best))
     return float(head.temperature)
 
 
@@ -104,10 +104,10 @@ def _minimise(loss: Callable[[float], float], lowest: float, highest: float, tol
 
 
 def _log_loss(raw: Predictor, block: ScoredBlock, temperature: float, smoothing: float, dtype: torch.dtype) -> float:
-    scores, tempered = block.scores.to(dtype), raw.head.predictor(Calibration(temperature))
+    scores, tempered = block.scores.to(dtype), raw.head.predictor(raw.calibration._replace(temperature=temperature))
     losses = tempered.log_losses(scores, block.target).masked_fill(is_unseen(raw, block), 0)
     if smoothing:
-        runner_up = raw.runner_up(block.scores, block.target)
+        runner_up = _runner_up(raw, block)
         unseen = is_unseen(raw, block._replace(target=runner_up))
         losses = losses.lerp(tempered.log_losses(scores, runner_up).masked_fill(unseen, 0), smoothing)
     return float(block.total(losses))
@@ -117,5 +117,13 @@ def _count_errors(raw: Predictor, block: ScoredBlock) -> int:
     if block.target.is_floating_point() and ((block.target > 0) & (block.target < 1)).any():
         return len(block.rows)  # a soft target asks for no certainty
     own = raw.log_losses(block.scores, block.target)
-    second = raw.log_losses(block.scores, raw.runner_up(block.scores, block.target))
+    second = raw.log_losses(block.scores, _runner_up(raw, block))
     return int(((own > second) & ~is_unseen(raw, block)).sum())
+
+
+def _runner_up(raw: Predictor, block: ScoredBlock) -> Tensor:
+    """The likeliest answer other than the target, in the form of a target."""
+    if raw.head.multilabel:
+        return torch.where(block.target < 0, block.target, 1 - block.target)
+    classes = block.target if block.target.ndim == 1 else block.target.argmax(-1)
+    return raw.logits(block.scores).scatter(-1, classes[:, None], -math.inf).argmax(-1)

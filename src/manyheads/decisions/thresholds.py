@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from manyheads.heads.base import Head
-from manyheads.heads.calibrated import fitted_state
+from manyheads.heads.fitted import check_applies
 from manyheads.heads.predictor import Predictor
 from manyheads.memory import rows_within, slices
-from manyheads.scored import Scored, head_of, score_rows
+from manyheads.scored import Scored, held_out_rows
 
 FEWEST_POSITIVES = 10
 _MOST_ENTRIES = 2**23
@@ -38,13 +38,13 @@ def tune_thresholds(
         >>> mh.tune_thresholds(head, features, features[:, :3] > 1).shape
         torch.Size([3])
     """
-    fitted_state(head_of(head)).check_applies("thresholds")
-    held_out = score_rows(head, features, target, sample_weight=sample_weight)
-    return tune_thresholds_scored(head_of(head), held_out, min_positives)
+    scoring = head.scoring(features, target)
+    check_applies(scoring.head, "thresholds")
+    return tune_thresholds_scored(scoring.head, held_out_rows(scoring, sample_weight=sample_weight), min_positives)
 
 
 def tune_thresholds_scored(head: Head, held_out: Scored, min_positives: int = FEWEST_POSITIVES) -> Tensor:
-    predictor = head.predictor(fitted_state(head).calibration(before="thresholds"))
+    predictor = head.predictor(before="thresholds")
     thresholds = next(iter(held_out)).scores.new_empty(head.num_classes)
     positives = torch.stack([(block.target > 0.5).sum(0) for block in held_out]).sum(0)
     rare = positives < max(1, min_positives)
@@ -61,7 +61,7 @@ def tune_thresholds_scored(head: Head, held_out: Scored, min_positives: int = FE
                 pool = pool[:, pool[0].topk(_MOST_ENTRIES, sorted=False).indices]
     if rare.any():
         thresholds[rare] = _best_cuts(pool[:, None], pool_positives) if pool_positives else 0.5
-    fitted_state(head).record(thresholds=thresholds)
+    head.record_fitted(thresholds=thresholds)
     return head.thresholds.clone()
 
 

@@ -1,34 +1,48 @@
 """What all heads share: a linear layer, its loss, and the predictions made from its scores."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Self, Unpack
+from collections.abc import Sequence
+from typing import Any, Self, Unpack
 
 import torch
 from torch import Tensor, nn
 
 from manyheads.devices import as_float64
 from manyheads.errors import InputError
-from manyheads.heads.blocks import fits_whole
-from manyheads.heads.calibrated import CalibratedLinear, fitted_state
+from manyheads.heads.blocks import fits_whole, table_bytes
+from manyheads.heads.calibrated import CalibratedLinear
 from manyheads.heads.distribution import TABLES, Logits, divergence_task, statistics_task
 from manyheads.heads.fitted import Calibration
 from manyheads.heads.linear import (
+    checked_features,
     checked_not_negative,
     checked_positive,
     first_parameter,
     linear_shape,
     why_not_plain,
 )
-from manyheads.heads.predictor import Predictor, TopK
-from manyheads.heads.routes import Reduction, check_reduction, row_values
-from manyheads.heads.scoring import read_scores
+from manyheads.heads.predictor import ClassPredictor, LabelPredictor, Predictor, TopK
+from manyheads.heads.routes import (
+    Reduction,
+    RowValues,
+    TaskReader,
+    builtin_loss,
+    check_reduction,
+    dense_logits,
+    has_rows_worth_dropping,
+    logit_values,
+    row_values,
+)
+from manyheads.heads.scoring import Scoring, read_scores, scoring_of
+from manyheads.heads.sharding import is_sharded
+from manyheads.losses.builtin import BuiltinLoss
 from manyheads.losses.statistics import Statistics
-from manyheads.losses.targets import IGNORE_INDEX, LossOptions, TargetReader
+from manyheads.losses.targets import IGNORE_INDEX, LossOptions, Route, TargetReader, check_option_names
 from manyheads.losses.tasks import Task
+from manyheads.matrix import as_tensor
 from manyheads.memory import at_least_float32
 
-# The bias of a score that has no finite best value, such as that of a class with no rows. It is exact in every type.
-PINNED_SCORE = 8192.0
+_READING_TABLES = 4  # of the size of the scores, on the way to probabilities
 
 
 class Head(CalibratedLinear, ABC):
@@ -51,8 +65,6 @@ class Head(CalibratedLinear, ABC):
         True
     """
 
-    multilabel: ClassVar[bool]
-
     def __init__(
         self,
         in_features: int,
@@ -65,7 +77,7 @@ class Head(CalibratedLinear, ABC):
         logit_scale: float | None = None,
         softcap: float | None = None,
     ) -> None:
-        fewest = self.predictor_class.fewest_classes
+        fewest = 1 if self.multilabel else 2
         if in_features < 1 or num_classes < fewest:
             raise InputError(
                 f"a head needs at least 1 feature and {fewest} classes; got {in_features} and {num_classes}."
@@ -164,6 +176,15 @@ class Head(CalibratedLinear, ABC):
         """
         return num_scores
 
+    def score_names(self, classes: Sequence[Any]) -> list[Any]:
+        """A name for each of the M scores, from those of the K classes.
+
+        Example:
+            >>> mh.OneVsOneHead(16, 3).score_names("abc")
+            ['a vs b', 'a vs c', 'b vs c']
+        """
+        return list(classes)
+
     def settings(self) -> dict[str, Any]:
         """The subclass's own constructor arguments, as plain data, for `Model.save`.
 
@@ -218,13 +239,51 @@ class Head(CalibratedLinear, ABC):
             "label_smoothing": label_smoothing,
             "ignore_index": ignore_index,
         }
+        features = checked_features(features, self.in_features)
+        shape = features.shape[:-1]
+        is_small = self._takes_dense_route(shape.numel()) and not is_sharded(first_parameter(self))
+        builtin = self._builtin_loss(target, self._reader(shape, options, "dense")) if is_small and not z_loss else None
+        if builtin is not None and not has_rows_worth_dropping(self, builtin.is_counted):
+            return builtin_loss(builtin, dense_logits(self, features, builtin.is_counted), reduction, denominator)
 
-        def read_task(shape: torch.Size) -> Task:
-            task = self.task(target, shape, **options)
-            return task if z_loss == 0 else self._with_z_loss(task, checked_not_negative(z_loss, "z_loss"))
+        def read_task(shape: torch.Size, route: Route) -> Task:
+            return self._task(target, self._reader(shape, options, route), z_loss)
 
-        values = row_values(self, features, read_task, self._takes_dense_route, summed=reduction != "none")
-        return values.reduced(reduction, denominator)
+        return row_values(self, features, read_task, is_small, reduction != "none").reduced(reduction, denominator)
+
+    def loss_from_logits(
+        self,
+        logits: Tensor,
+        target: Any,
+        reduction: Reduction = "mean",
+        *,
+        z_loss: float = 0.0,
+        denominator: Tensor | float | None = None,
+        **options: Unpack[LossOptions],
+    ) -> Tensor:
+        """The same loss for logits that are at hand: `loss(x, y)` equals `loss_from_logits(head(x), y)`.
+
+        Args:
+            logits: (..., M), as `head(features)` gives them.
+            target, reduction, z_loss, denominator, options: As in `loss`.
+
+        Example:
+            >>> head = mh.SoftmaxHead(16, 5)
+            >>> logits = head(torch.randn(8, 16))
+            >>> head.loss_from_logits(logits, torch.randint(5, (8,)), label_smoothing=0.1).backward()
+        """
+        check_reduction(reduction, denominator)
+        check_option_names(options)
+        logits = as_tensor(logits, "logits")
+        if logits.shape[-1:] != (self.out_features,):
+            raise InputError(
+                f"logits have shape {tuple(logits.shape)}; give this head's {self.out_features} for each row, in the "
+                "last axis. For features, call head.loss."
+            )
+        reader = TargetReader(logits.shape[:-1], self.num_classes, logits.device, options, "dense")
+        if not z_loss and (builtin := self._builtin_loss(target, reader)) is not None:
+            return builtin_loss(builtin, logits, reduction, denominator)
+        return logit_values(self._task(target, reader, z_loss), logits).reduced(reduction, denominator)
 
     def task(self, target: Any, shape: tuple[int, ...], **options: Unpack[LossOptions]) -> Task:
         """The target as the loss reads it: checked, flattened to N rows, and with each row's weight.
@@ -237,10 +296,8 @@ class Head(CalibratedLinear, ABC):
             >>> mh.SoftmaxHead(16, 5).task(torch.tensor([[3, -100]]), (1, 2)).weight
             tensor([1., 0.])
         """
-        reader = self._reader(shape, options)
-        task = self.read_target(target, reader)
-        reader.refuse_unread()
-        return task
+        check_option_names(options)
+        return self._task(target, self._reader(tuple(shape), options, None))
 
     # The distribution of `predict_proba`, with gradients and within the memory budget.
 
@@ -310,12 +367,11 @@ class Head(CalibratedLinear, ABC):
         check_reduction(reduction, denominator)
         logits = Logits(self.predictor(), temperature)
 
-        def read_task(shape: torch.Size) -> Task:
-            reader = self._reader(shape, {"sample_weight": sample_weight})
+        def read_task(shape: torch.Size, route: Route) -> Task:
+            reader = self._reader(shape, {"sample_weight": sample_weight}, route)
             return divergence_task(logits, teacher, teacher_features, reader)
 
-        values = row_values(self, features, read_task, self._has_room_for_statistics, summed=reduction != "none")
-        return values.reduced(reduction, denominator)
+        return self._distribution_values(features, read_task, reduction != "none").reduced(reduction, denominator)
 
     # Predictions.
 
@@ -366,17 +422,28 @@ class Head(CalibratedLinear, ABC):
         """
         return self.predictor().log_probabilities(scores)
 
-    def predictor(self, calibration: Calibration | None = None) -> Predictor:
+    def predictor(self, calibration: Calibration | None = None, *, before: str | None = None) -> Predictor:
         """What turns raw scores (..., M) into probabilities and predictions. Make one for each use.
 
         Args:
             calibration: The values to apply in place of the head's own. `Calibration()` applies none.
+            before: The name of a step, such as "cutoffs". Only the head's values of the earlier steps are applied.
 
         Example:
             >>> mh.SoftmaxHead(16, 3).predictor().decide(torch.tensor([[0.0, 2.0, 1.0]]))
             tensor([1])
         """
-        return self.predictor_class(self, fitted_state(self).calibration() if calibration is None else calibration)
+        kind = LabelPredictor if self.multilabel else ClassPredictor
+        return kind(self, self._calibration(before) if calibration is None else calibration)
+
+    def scoring(self, features: Any, target: Any = None) -> Scoring:
+        """The rows of `features` (..., D), ready to be scored a block at a time, with any `target` beside them.
+
+        Example:
+            >>> [tuple(scores.shape) for rows, scores in mh.SoftmaxHead(16, 5).scoring(torch.randn(8, 16)).blocks()]
+            [(8, 5)]
+        """
+        return scoring_of(self, features, target)
 
     def extra_repr(self) -> str:
         shown = {"in_features": self.in_features, "num_classes": self.num_classes, "bias": self.bias is not None}
@@ -384,29 +451,56 @@ class Head(CalibratedLinear, ABC):
             f"{name}={value!r}" for name, value in (shown | self._score_settings() | self.settings()).items()
         )
 
+    # What a built-in head may change.
+
+    def _builtin_loss(self, target: Any, reader: TargetReader) -> BuiltinLoss | None:
+        """torch's own, where it is known to equal the loss that `read_target` chooses."""
+        return None
+
     def _takes_dense_route(self, rows: int) -> bool:
         return fits_whole(self, rows)
-
-    def _has_room_for_statistics(self, rows: int) -> bool:
-        return fits_whole(self, TABLES * rows)
-
-    def _reader(self, shape: tuple[int, ...], options: LossOptions) -> TargetReader:
-        return TargetReader(tuple(shape), self.num_classes, first_parameter(self).device, options)
 
     def _with_z_loss(self, task: Task, strength: float) -> Task:
         raise InputError(
             f"z_loss holds a softmax's normaliser near 1, and {type(self).__name__} has none. Leave it out."
         )
 
+    def _has_scores_for_logits(self) -> bool:
+        """Whether an uncalibrated predictor's `logits` is known to change nothing."""
+        return self.multilabel
+
+    def _bytes_per_row(self) -> int:
+        """The working memory that one row takes on its way from scores to probabilities."""
+        return _READING_TABLES * table_bytes(self, 1)
+
+    def _own_head(self) -> "Head":
+        """A `Model` has this method too, and a wrapper such as that of `torch.compile` passes it on."""
+        return self
+
+    def _reads_target_as(self, kind: "type[Head]") -> bool:
+        return type(self).read_target is kind.read_target and "read_target" not in vars(self)
+
+    def _reader(self, shape: tuple[int, ...], options: LossOptions, route: Route | None) -> TargetReader:
+        return TargetReader(shape, self.num_classes, first_parameter(self).device, options, route)
+
+    def _task(self, target: Any, reader: TargetReader, z_loss: float = 0.0) -> Task:
+        task = self.read_target(target, reader)
+        reader.refuse_unread()
+        return task if z_loss == 0 else self._with_z_loss(task, checked_not_negative(z_loss, "z_loss"))
+
     def _statistics(
         self, features: Tensor, target: Any, temperature: float, options: LossOptions, with_entropy: bool
     ) -> Statistics:
         logits = Logits(self.predictor(), temperature)
 
-        def read_task(shape: torch.Size) -> Task:
-            return statistics_task(logits, target, self._reader(shape, options), with_entropy)
+        def read_task(shape: torch.Size, route: Route) -> Task:
+            return statistics_task(logits, target, self._reader(shape, options, route), with_entropy)
 
-        return Statistics.of(row_values(self, features, read_task, self._has_room_for_statistics, False).shaped())
+        return Statistics.of(self._distribution_values(features, read_task, summed=False).shaped())
+
+    def _distribution_values(self, features: Any, read_task: TaskReader, summed: bool) -> RowValues:
+        features = checked_features(features, self.in_features)
+        return row_values(self, features, read_task, fits_whole(self, TABLES * features.shape[:-1].numel()), summed)
 
 
 def _paired(top: TopK) -> Tensor:

@@ -1,7 +1,5 @@
 """How a head goes through a batch whose scores would pass its memory budget: a block of rows at a time."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
@@ -9,8 +7,8 @@ from manyheads.devices import to_device
 from manyheads.errors import InputError
 from manyheads.heads.linear import HeadLinear, first_parameter, why_not_fusable
 from manyheads.losses.replay import Replay
-from manyheads.matrix import as_csr, check_finite, is_sparse, take_rows
-from manyheads.memory import at_least_float32, score_budget, slices
+from manyheads.matrix import as_csr, is_sparse
+from manyheads.memory import at_least_float32, score_budget
 
 # Tables of the size of the scores that autograd holds at once: the scores, one made from them, and a gradient.
 _DENSE_TABLES = 3
@@ -33,30 +31,6 @@ def fits_whole(head: HeadLinear, rows: int) -> bool:
 def flat(features: Tensor) -> Tensor:
     """(N, D) from (..., D)."""
     return as_csr(features) if is_sparse(features) else features.reshape(-1, features.shape[-1])
-
-
-def map_scores(head: HeadLinear, features: Tensor, function: Callable[[Tensor], Tensor], block_rows: int) -> Tensor:
-    """`function(head(features))` with no gradient, for a function of scores (n, M) that treats each row alone."""
-    rows = flat(features)
-    runs = slices(rows.shape[0], block_rows)
-    if len(runs) <= 1:
-        whole = function(_checked_scores(head, features, first_row=0))
-    else:
-        check_blocks_are_safe(head, features)
-        for run in runs:
-            part = function(_checked_scores(head, take_rows(rows, run), run.start))
-            if run.start == 0:
-                whole = part.new_empty(rows.shape[0], *part.shape[1:])
-            whole[run] = part
-    return whole.reshape(features.shape[:-1] + whole.shape[1:])
-
-
-@torch.no_grad()
-def _checked_scores(head: HeadLinear, features: Tensor, first_row: int) -> Tensor:
-    scores = head(to_device(features, first_parameter(head).device))
-    if not scores.sum().isfinite():
-        check_finite(flat(features.detach()), slice(first_row, None))
-    return scores.reshape(-1, scores.shape[-1])
 
 
 @torch.no_grad()

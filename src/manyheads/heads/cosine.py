@@ -6,16 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from manyheads.errors import InputError
 from manyheads.heads.linear import checked_positive
 from manyheads.heads.softmax import SoftmaxHead
-from manyheads.losses.parts import differentiate_
-from manyheads.losses.protocol import Loss
+from manyheads.losses.protocol import Loss, differentiate_
+from manyheads.losses.rules import pick, put
 from manyheads.losses.targets import TargetReader
 from manyheads.losses.tasks import Task
+from manyheads.matrix import as_dense
 from manyheads.memory import upcast
+
+_SHORTEST = 1e-12
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,7 @@ class AngularMargin:
     margin: float
 
     def pointwise(self, scores: Tensor, target: Tensor) -> Tensor:
-        own = target[:, None]
-        return self.loss.pointwise(scores.scatter(-1, own, self._lowered(scores.gather(-1, own))), target)
+        return self.loss.pointwise(put(scores, target, self._lowered(pick(scores, target))), target)
 
     def differentiate_(self, scores: Tensor, target: Tensor, scale: Tensor) -> Tensor:
         own = target[:, None]
@@ -105,11 +106,13 @@ class CosineHead(SoftmaxHead):
     def _operands(self, features: Tensor) -> tuple[Tensor, Tensor, None]:
         if self.bias is not None:
             raise InputError("a CosineHead compares directions, and cannot use this layer's bias; give one without.")
-        return self.scale * _unit(features.to_dense()), _unit(self.weight).to(self.weight.dtype), None
+        return self.scale * _unit(as_dense(features)), _unit(self.weight).to(self.weight.dtype), None
 
     def _wrap(self, layer: nn.Module) -> None:
         raise InputError("a CosineHead needs the layer's weight itself; merge its adapters and remove its hooks.")
 
 
 def _unit(rows: Tensor) -> Tensor:
-    return functional.normalize(upcast(rows), dim=-1)
+    """A row of zeros has no direction, and stays as it is. Dividing it by a tiny number would overflow its gradient."""
+    lengths = torch.linalg.vector_norm(rows := upcast(rows), dim=-1, keepdim=True)
+    return rows / lengths.masked_fill(lengths < _SHORTEST, 1)

@@ -17,34 +17,41 @@ _SMALL_TENSOR = 2**12  # entries
 _ROUNDINGS, _HASH_BYTES = 6, 4
 
 
-def weights_of(head: nn.Module) -> list[Tensor]:
-    """Every tensor that the scores can depend on: those of adapters and pruning too."""
-    weights = []
-    for module in head.modules():
-        # A replica of DataParallel keeps its parameters under another name.
-        own = {**vars(module).get("_former_parameters", module._parameters), **module._buffers}
-        weights += [own[name] for name in sorted(own) if own[name] is not None]
-    return weights + [_adapter_strengths(module) for module in head.modules() if "_active_adapter" in vars(module)]
-
-
-def _adapter_strengths(layer: Any) -> Tensor:
-    """PEFT switches and scales its adapters with no change to a tensor."""
-    active = [] if layer.disable_adapters else layer.active_adapters
-    scaling = getattr(layer, "scaling", {})
-    strengths = [float(number) for name in active for number in (scaling.get(name, 1), *map(ord, name))]
-    return torch.tensor(strengths, device="cpu")
-
-
-def fingerprint(tensors: Sequence[Tensor]) -> Tensor:
+def fingerprint(head: nn.Module) -> Tensor:
     """(tensors, 6, 4) bytes. As bytes, the hashes survive a cast of a whole state dict too."""
-    return _hashes(tensors, every_rounding=True).view(torch.uint8).view(len(tensors), _ROUNDINGS, _HASH_BYTES)
+    return _hashes(_weights_of(head), every_rounding=True).view(torch.uint8).view(-1, _ROUNDINGS, _HASH_BYTES)
 
 
-def matches(tensors: Sequence[Tensor], known: Tensor) -> Tensor:
-    """A boolean with no dimensions: whether these are the tensors of the `known` fingerprint."""
-    if known.shape != (len(tensors), _ROUNDINGS, _HASH_BYTES):
+def matches(head: nn.Module, known: Tensor) -> Tensor:
+    """A boolean with no dimensions: whether the head has the weights of the `known` fingerprint."""
+    if known.shape != (len(tensors := _weights_of(head)), _ROUNDINGS, _HASH_BYTES):
         return torch.zeros((), dtype=torch.bool, device=known.device)
     return (_hashes(tensors, every_rounding=False).to(known.device) == known.view(torch.int32)[..., 0]).any(-1).all()
+
+
+def tensors_of(head: nn.Module) -> list[Tensor]:
+    """Every tensor that the scores can depend on: those of adapters and pruning too."""
+    tensors = []
+    for module in head.modules() if head._modules else (head,):
+        # A replica of DataParallel keeps its parameters under another name.
+        own = {**vars(module).get("_former_parameters", module._parameters), **module._buffers}
+        tensors += [own[name] for name in sorted(own) if own[name] is not None]
+    return tensors
+
+
+def adapter_strengths(head: nn.Module) -> list[list[float]]:
+    """For each layer of PEFT's, which switches and scales its adapters with no change to a tensor."""
+    return [_strengths(module) for module in head.modules() if "_active_adapter" in vars(module)]
+
+
+def _strengths(layer: Any) -> list[float]:
+    active = [] if layer.disable_adapters else layer.active_adapters
+    scaling = getattr(layer, "scaling", {})
+    return [float(number) for name in active for number in (scaling.get(name, 1), *map(ord, name))]
+
+
+def _weights_of(head: nn.Module) -> list[Tensor]:
+    return tensors_of(head) + [torch.tensor(strengths, device="cpu") for strengths in adapter_strengths(head)]
 
 
 def _hashes(tensors: Sequence[Tensor], every_rounding: bool) -> Tensor:

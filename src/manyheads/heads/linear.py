@@ -29,6 +29,7 @@ class HeadLinear(nn.Linear):
     # Private, so that they cannot change under a calibration, nor clash with what a subclass's own `forward` applies.
     _logit_scale: Any = None
     _softcap: float | None = None
+    _fitted: dict[str, Tensor]  # see calibrated.py
 
     @property
     def in_features(self) -> int:
@@ -67,7 +68,8 @@ class HeadLinear(nn.Linear):
         """
         features = checked_features(features, self.in_features)
         if WRAPPED not in self._modules:
-            return soft_capped(affine(*self._operands(features)), self._softcap, in_place=not torch.is_grad_enabled())
+            scores = affine(*self._operands(features))
+            return scores if self._softcap is None else soft_capped(scores, self._softcap, not torch.is_grad_enabled())
         scores = self.get_submodule(WRAPPED)(features.to(product_dtype(first_parameter(self))))
         return soft_capped(scores if self._logit_scale is None else self._logit_scale * scores, self._softcap)
 
@@ -90,10 +92,13 @@ class HeadLinear(nn.Linear):
         self.register_load_state_dict_pre_hook(_prefix_keys)
 
     def __getattr__(self, name: str) -> Any:
-        layer = self.__dict__.get("_modules", {}).get(WRAPPED)
-        if layer is None or name.startswith("_") or name in (*self._modules, *self._parameters, *self._buffers):
-            return super().__getattr__(name)
-        return getattr(layer, name)
+        """Every key of the state dict is an attribute, as `torch.distributed.checkpoint` needs."""
+        own = self.__dict__
+        for table in ("_parameters", "_buffers", "_modules", "_fitted"):
+            if name in own.get(table, ()):
+                return own[table][name]
+        layer = own.get("_modules", {}).get(WRAPPED)
+        return super().__getattr__(name) if layer is None or name.startswith("_") else getattr(layer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         layer: Any = self.__dict__.get("_modules", {}).get(WRAPPED)
@@ -114,7 +119,8 @@ class HeadLinear(nn.Linear):
     def _size(self, axis: int, declared: int) -> int:
         """A parametrized weight is costly to make and a flattened one has no axes, so those go by what was declared."""
         owner: Any = self._modules.get(WRAPPED, self)
-        weight = owner._parameters.get("weight", vars(owner).get("weight"))
+        if (weight := owner._parameters.get("weight")) is None:
+            weight = vars(owner).get("weight")
         return weight.shape[axis] if weight is not None and weight.ndim == 2 else declared
 
 
@@ -131,7 +137,7 @@ def _prefix_keys(head: Any, state_dict: dict[str, Any], prefix: str, *_: Any) ->
 
 
 def checked_features(features: Any, width: int) -> Tensor:
-    features = as_tensor(features, "features")
+    features = features if isinstance(features, Tensor) else as_tensor(features, "features")
     if features.ndim > 0 and features.shape[-1] == width:
         return features
     message = f"features have shape {tuple(features.shape)}; this head reads {width} for each row, in the last axis."

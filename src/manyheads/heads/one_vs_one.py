@@ -9,48 +9,23 @@ import torch
 from torch import Tensor
 
 from manyheads.errors import InputError
-from manyheads.heads.calibrated import fitted_state
 from manyheads.heads.coupling import couple
+from manyheads.heads.fitted import Calibration
 from manyheads.heads.linear import first_parameter
-from manyheads.heads.multi_class import ClassPredictor, MultiClassHead
-from manyheads.heads.predictor import on_same_device
+from manyheads.heads.multi_class import MultiClassHead
+from manyheads.heads.predictor import Predictor, on_same_device
 from manyheads.heads.scoring import read_scores
 from manyheads.losses.pairs import PairTask
 from manyheads.losses.rules import BinaryCrossEntropy
 from manyheads.losses.targets import TargetReader
 from manyheads.losses.tasks import Task
 from manyheads.memory import upcast
+from manyheads.tracing import can_read
 
 MAX_CLASSES = 2_000
 # Grouping rows by class costs about as much for each class as this many multiplications.
 _COST_OF_A_GROUP = 2**21
 _COUPLING_TABLES = 4  # of K × K numbers in float64, for each row
-
-
-class OneVsOnePredictor(ClassPredictor):
-    def decision_scores(self, scores: Tensor) -> Tensor:
-        return self.votes(scores) if self.head.decision == "votes" else self.logits(scores)
-
-    def votes(self, scores: Tensor) -> Tensor:
-        (first, second), shift, classes = self.head.pairs, self.calibration.prior_shift, self.head.num_classes
-        # Bayes' rule within each pair: new priors move its log-odds.
-        threshold = 0 if shift is None else self.calibration.temperature * (shift[second] - shift[first])
-        wins = (upcast(scores) > on_same_device(scores, threshold)).float()
-        none = wins.new_zeros(*wins.shape[:-1], classes)
-        won, lost = (none.scatter_add(-1, side.to(wins.device).expand_as(wins), wins) for side in (first, second))
-        # Class k comes second in k pairs, and wins those that the first class does not.
-        return (won - lost).long() + torch.arange(classes, device=scores.device)
-
-    def score_names(self, classes: Sequence[Any]) -> list[Any]:
-        return [f"{first} vs {second}" for first, second in combinations(classes, 2)]
-
-    def class_prototypes(self) -> Tensor:
-        (first, second), weight, classes = self.head.pairs, self.head.weight.detach(), self.head.num_classes
-        totals = weight.new_zeros(classes, weight.shape[1])
-        return totals.index_add(0, first, weight).index_add(0, second, -weight) / (classes - 1)
-
-    def bytes_per_row(self) -> int:
-        return _COUPLING_TABLES * self.head.num_classes**2 * torch.float64.itemsize
 
 
 class OneVsOneHead(MultiClassHead):
@@ -70,8 +45,6 @@ class OneVsOneHead(MultiClassHead):
         >>> head(features).shape, head.predict_proba(features).shape
         (torch.Size([8, 10]), torch.Size([8, 5]))
     """
-
-    predictor_class = OneVsOnePredictor
 
     def __init__(
         self,
@@ -127,7 +100,8 @@ class OneVsOneHead(MultiClassHead):
             >>> mh.OneVsOneHead(16, 5).votes(torch.randn(16)).sum()
             tensor(10)
         """
-        return read_scores(self, features, OneVsOnePredictor(self, fitted_state(self).calibration()).votes)
+        calibration = self.predictor().calibration
+        return read_scores(self, features, lambda scores: self._votes(scores, calibration))
 
     def read_target(self, target: Any, reader: TargetReader) -> Task:
         reader.refuse("pos_weight", "neither class of a pair is the positive one; use class_weight.")
@@ -142,7 +116,35 @@ class OneVsOneHead(MultiClassHead):
     def settings(self) -> dict[str, Any]:
         return {"decision": self.decision}
 
+    def score_names(self, classes: Sequence[Any]) -> list[Any]:
+        return [f"{first} vs {second}" for first, second in combinations(classes, 2)]
+
+    def class_prototypes(self) -> Tensor:
+        (first, second), weight = self.pairs, self.weight.detach()
+        totals = weight.new_zeros(self.num_classes, weight.shape[1])
+        return totals.index_add(0, first, weight).index_add(0, second, -weight) / (self.num_classes - 1)
+
+    def _decision_scores(self, scores: Tensor, predictor: Predictor) -> Tensor:
+        return self._votes(scores, predictor.calibration) if self.decision == "votes" else predictor.logits(scores)
+
+    def _votes(self, scores: Tensor, calibration: Calibration) -> Tensor:
+        (first, second), shift = self.pairs, calibration.prior_shift
+        threshold: Any = 0
+        if shift is not None:  # Bayes' rule within each pair: new priors move its log-odds
+            threshold = (shift[second] - shift[first]) * (
+                1 if calibration.temperature is None else calibration.temperature
+            )
+        wins = (upcast(scores) > on_same_device(scores, threshold)).float()
+        none = wins.new_zeros(*wins.shape[:-1], self.num_classes)
+        won, lost = (none.scatter_add(-1, side.to(wins.device).expand_as(wins), wins) for side in (first, second))
+        # Class k comes second in k pairs, and wins those that the first class does not.
+        return (won - lost).long() + torch.arange(self.num_classes, device=scores.device)
+
+    def _bytes_per_row(self) -> int:
+        return _COUPLING_TABLES * self.num_classes**2 * torch.float64.itemsize
+
     def _takes_dense_route(self, rows: int) -> bool:
-        """The dense route scores every pair, which pays only while that is less work than grouping the rows."""
+        """The dense route scores every pair, which pays only while that is less work than grouping the rows. To
+        group them, CUDA would have to be waited for."""
         cheap = rows * self.out_features * self.in_features <= _COST_OF_A_GROUP * self.num_classes
-        return (cheap or torch.compiler.is_compiling()) and super()._takes_dense_route(rows)
+        return (cheap or not can_read(first_parameter(self))) and super()._takes_dense_route(rows)

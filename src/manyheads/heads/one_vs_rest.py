@@ -5,22 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyheads.heads.multi_class import ClassPredictor, MultiClassHead
+from manyheads.heads.multi_class import MultiClassHead
+from manyheads.heads.predictor import Predictor, on_same_device
 from manyheads.heads.scoring import read_scores
+from manyheads.losses import builtin
 from manyheads.losses.rules import BinaryCrossEntropy, log_sigmoid
 from manyheads.losses.targets import TargetReader
 from manyheads.losses.tasks import OneHotTask, Task
 from manyheads.memory import upcast
-
-
-class OneVsRestPredictor(ClassPredictor):
-    def decision_scores(self, scores: Tensor) -> Tensor:
-        # Large scores all have a sigmoid of 1, so they are compared as they are unless the priors have moved.
-        shift = self.calibration.prior_shift
-        return scores if shift is None else torch.where((shift != 0).any(), self.logits(scores), scores)
-
-    def binary_predictions(self, scores: Tensor) -> Tensor:
-        return scores > 0
 
 
 class OneVsRestHead(MultiClassHead):
@@ -35,8 +27,6 @@ class OneVsRestHead(MultiClassHead):
         >>> head, features = mh.OneVsRestHead(16, 5), torch.randn(8, 16)
         >>> head.loss(features, torch.randint(5, (8,))).backward()
     """
-
-    predictor_class = OneVsRestPredictor
 
     def read_target(self, target: Any, reader: TargetReader) -> Task:
         target, weight = reader.classes(target)
@@ -55,3 +45,13 @@ class OneVsRestHead(MultiClassHead):
             torch.Size([8, 5])
         """
         return read_scores(self, features, lambda scores: upcast(scores).sigmoid())
+
+    def _builtin_loss(self, target: Any, reader: TargetReader) -> builtin.BuiltinLoss | None:
+        return builtin.one_vs_rest(target, reader) if self._reads_target_as(OneVsRestHead) else None
+
+    def _decision_scores(self, scores: Tensor, predictor: Predictor) -> Tensor:
+        """Large scores all have a sigmoid of 1, so they are compared as they are unless the priors have moved."""
+        if predictor.calibration.prior_shift is not None:
+            return predictor.logits(scores)
+        pins = predictor.calibration.pins
+        return scores if pins is None else scores.masked_fill(on_same_device(scores, pins) < 0, -torch.inf)

@@ -1,24 +1,19 @@
-"""How raw scores are read as probabilities and predictions. Code outside `heads/` asks a predictor, never the kind."""
+"""How raw scores are read as probabilities and predictions: of one class for each row, or of any number of labels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from manyheads.errors import InputError
-from manyheads.heads.blocks import table_bytes
 from manyheads.heads.class_shards import ClassShard
-from manyheads.heads.fitted import Calibration
-from manyheads.losses.protocol import Loss
-from manyheads.losses.statistics import SigmoidDivergence, SigmoidStatistics, SoftmaxDivergence, SoftmaxStatistics
-from manyheads.losses.targets import LossOptions, TargetReader
-from manyheads.losses.tasks import Task
+from manyheads.heads.fitted import Calibration, check_applies
+from manyheads.heads.linear import first_parameter
+from manyheads.losses.rules import BinaryCrossEntropy, log_sigmoid
 from manyheads.memory import upcast
-
-SMALLEST_PRIOR = 1e-15
-_READING_TABLES = 4  # of the size of the scores, on the way to probabilities
+from manyheads.top_k import best_first
+from manyheads.tracing import require
 
 
 class TopK(NamedTuple):
@@ -29,22 +24,23 @@ class TopK(NamedTuple):
 class Predictor(ABC):
     """Reads one head's raw scores (..., M) under one calibration, which was checked when the predictor was made."""
 
-    plural: ClassVar[str]  # what the K outputs are called
-    fewest_classes: ClassVar[int]
-    target_ndim: ClassVar[int]  # of a target of whole numbers for N rows
-    inapplicable: ClassVar[dict[str, str]]  # the fitted values that have no meaning here, each with its remedy
-    unfittable: ClassVar[str]  # what is wrong with a class that has no finite best bias
-    statistics: ClassVar[type[SoftmaxStatistics | SigmoidStatistics]]
-    divergence: ClassVar[type[SoftmaxDivergence | SigmoidDivergence]]
-
     def __init__(self, head: Any, calibration: Calibration) -> None:
         self.head, self.calibration = head, calibration
 
-    # Probabilities.
-
-    @abstractmethod
     def logits(self, scores: Tensor) -> Tensor:
         """(..., K): what `activation` turns into the probabilities, and what a change of priors is added to."""
+        calibration, logits = self.calibration, upcast(scores)
+        if calibration.temperature is not None:
+            logits = logits / on_same_device(scores, calibration.temperature)
+        if not self.head.multilabel:
+            logits = self.head.evidence(logits)
+        for shift in (calibration.prior_shift, calibration.pins):
+            if shift is not None:
+                logits = logits + on_same_device(scores, shift)
+        return logits
+
+    def probabilities(self, scores: Tensor) -> Tensor:
+        return self.activation(self.logits(scores))
 
     @abstractmethod
     def activation(self, logits: Tensor) -> Tensor: ...
@@ -52,42 +48,13 @@ class Predictor(ABC):
     @abstractmethod
     def log_probabilities(self, scores: Tensor) -> Tensor: ...
 
-    def probabilities(self, scores: Tensor) -> Tensor:
-        return self.activation(self.logits(scores))
-
     @abstractmethod
     def log_losses(self, scores: Tensor, target: Tensor) -> Tensor:
         """−log of the probability given to the target: (n, 1) for classes, (n, K) for labels."""
 
-    @property
-    def logits_are_scores(self) -> bool:
-        """Whether `logits` is known to change nothing, so that it can be skipped."""
-        return False
-
-    @abstractmethod
-    def read_task(self, loss: Loss, target: Any, reader: TargetReader) -> Task:
-        """A task in which `loss` reads all of a row's scores, beside its class or its labels."""
-
-    @staticmethod
-    @abstractmethod
-    def probabilities_of_some(logits: Tensor, log_normalizer: Tensor) -> Tensor:
-        """From some of a row's logits, and the logsumexp of all."""
-
-    def of_classes(self, classes: slice) -> Self:
-        """A predictor whose `logits` reads the scores of these classes alone."""
-        shift = self.calibration.prior_shift
-        return type(self)(self.head, self.calibration._replace(prior_shift=None if shift is None else shift[classes]))
-
-    # Decisions.
-
     @abstractmethod
     def decide(self, scores: Tensor) -> Tensor:
         """Class indices (...), or booleans (..., K) for labels."""
-
-    @staticmethod
-    @abstractmethod
-    def is_right(predicted: Tensor, target: Tensor) -> Tensor:
-        """(n,) booleans, for what `decide` gave."""
 
     @abstractmethod
     def confidence(self, scores: Tensor) -> Tensor:
@@ -106,110 +73,99 @@ class Predictor(ABC):
     def unsure(self, scores: Tensor) -> Tensor:
         return self.is_too_low(self.confidence(scores))
 
-    @abstractmethod
-    def thresholds_for(self, threshold: float, positive: int | None) -> dict[str, Tensor]:
-        """The part of a calibration under which the `positive` class, or each label, is predicted above `threshold`."""
-
-    @abstractmethod
-    def runner_up(self, scores: Tensor, target: Tensor) -> Tensor:
-        """The likeliest answer other than the target, in the form of a target."""
-
-    def top_k(self, scores: Tensor, k: int) -> TopK:
-        best, indices = _best_first(self.log_probabilities(scores), k)
-        return TopK(best.exp(), indices)
-
-    def top_k_of_shards(self, shard: ClassShard, scores: Tensor, k: int) -> TopK:
-        """From the scores (n, K of this rank). Only each rank's best k are exchanged."""
-        logits = self.of_classes(shard.classes).logits(scores)
-        widths = [min(k, size) for size in shard.sizes]
-        own, indices = _best_first(logits, min(k, logits.shape[1]))
-        best, places = _best_first(shard.side_by_side(own, widths), k)
-        log_normalizer = shard.stacked(logits.logsumexp(-1, keepdim=True)).logsumexp(0)
-        classes = shard.side_by_side(indices + shard.classes.start, widths).gather(-1, places)
-        return TopK(self.probabilities_of_some(best, log_normalizer), classes)
-
     @property
     def has_sets(self) -> bool:
         return self.calibration.cutoffs is not None
 
     def sets(self, scores: Tensor) -> Tensor:
         """(..., K) booleans: the conformal prediction sets."""
-        raise InputError(f"{type(self.head).__name__} {self.inapplicable['cutoffs']}")
+        check_applies(self.head, "cutoffs")
+        if self.calibration.cutoffs is None:
+            raise InputError("this head has no conformal cut-off; call mh.conformalize after fitting and calibrating.")
+        message = "this head has changed since its conformal cut-off was set; call mh.conformalize again."
+        require(self.calibration.cutoffs_hold, message)
+        return ~(self.log_probabilities(scores) < on_same_device(scores, self.calibration.cutoffs))
 
-    def binary_predictions(self, scores: Tensor) -> Tensor | None:
-        """(..., K) booleans, if each class has a yes-or-no model that the prediction may overrule: which say yes."""
-        return None
+    def top_k(self, scores: Tensor, k: int) -> TopK:
+        best, indices = best_first(self.log_probabilities(scores), k)
+        return TopK(best.exp(), indices)
 
-    def tuned_decisions(self) -> dict[str, list[float]]:
-        """The values that turn probabilities into predictions, by name."""
-        return {}
+    def top_k_of_shards(self, shard: ClassShard, scores: Tensor, k: int) -> TopK:
+        """From the scores (n, K of this rank). Only each rank's best k are exchanged."""
+        logits = self.of_classes(shard.classes).logits(scores)
+        widths = [min(k, size) for size in shard.sizes]
+        own, indices = best_first(logits, min(k, logits.shape[1]))
+        best, places = best_first(shard.side_by_side(own, widths), k)
+        classes = shard.side_by_side(indices + shard.classes.start, widths).gather(-1, places)
+        if self.head.multilabel:
+            return TopK(best.sigmoid(), classes)
+        return TopK((best - shard.stacked(logits.logsumexp(-1, keepdim=True)).logsumexp(0)).exp(), classes)
 
-    # Priors.
-
-    @staticmethod
-    @abstractmethod
-    def checked_priors(priors: Tensor, name: str) -> Tensor:
-        """A user's frequencies (K,) as shares."""
-
-    @staticmethod
-    @abstractmethod
-    def prior_shift(new: Tensor, old: Tensor) -> Tensor:
-        """What moves the logits from `old` priors to `new`. What training never saw cannot be moved."""
-
-    @staticmethod
-    @abstractmethod
-    def is_unfittable(priors: Tensor) -> Tensor:
-        """(K,) booleans: the classes that have no finite best bias under these training priors."""
-
-    @staticmethod
-    @abstractmethod
-    def balanced(task: Task) -> LossOptions:
-        """The options of the loss under which all classes weigh alike."""
-
-    @staticmethod
-    @abstractmethod
-    def weighted(weights: Tensor) -> LossOptions:
-        """The options of the loss under which each class has its entry of `weights` (K,)."""
-
-    # The head as a whole.
-
-    def score_names(self, classes: Sequence[Any]) -> list[Any]:
-        return list(classes)
-
-    def class_prototypes(self) -> Tensor:
-        """(K, D): the weights that speak for each class."""
-        return self.head.weight.detach()
-
-    def bytes_per_row(self) -> int:
-        """The working memory that one row takes on its way from scores to probabilities."""
-        return _READING_TABLES * table_bytes(self.head, 1)
-
-    def _tempered(self, scores: Tensor) -> Tensor:
-        return upcast(scores) / on_same_device(scores, self.calibration.temperature)
-
-    def _shifted(self, logits: Tensor) -> Tensor:
-        return (
-            logits
-            if self.calibration.prior_shift is None
-            else logits + on_same_device(logits, self.calibration.prior_shift)
+    def of_classes(self, classes: slice) -> Self:
+        """A predictor whose `logits` reads the scores of these classes alone."""
+        if not (self.head.multilabel or _has_separate_evidence(self.head, classes)):
+            raise InputError(
+                f"{type(self.head).__name__} needs all scores of a row on one rank, and its weight is sharded over "
+                "them. Leave this head out of the tensor-parallel plan."
+            )
+        shift, pins = (
+            one if one is None else one[classes] for one in (self.calibration.prior_shift, self.calibration.pins)
         )
+        return type(self)(self.head, self.calibration._replace(prior_shift=shift, pins=pins))
 
 
-def _best_first(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`topk` breaks ties at random, so it only finds the cut, and the lowest indices fill the last places."""
-    cut, width = values.topk(k).values[..., -1:], values.shape[-1]
-    earliness = torch.arange(width, 0, -1, device=values.device, dtype=torch.int32)
-    priority = torch.where(values > cut, earliness + width, torch.where(values == cut, earliness, 0))
-    indices = priority.topk(k).indices
-    best, order = values.gather(-1, indices).sort(descending=True, stable=True)
-    return best, indices.gather(-1, order)
+class ClassPredictor(Predictor):
+    """Probabilities that sum to 1, and one class for each row."""
+
+    def activation(self, logits: Tensor) -> Tensor:
+        return logits.softmax(-1)
+
+    def log_probabilities(self, scores: Tensor) -> Tensor:
+        return self.logits(scores).log_softmax(-1)
+
+    def log_losses(self, scores: Tensor, target: Tensor) -> Tensor:
+        log_probs = self.log_probabilities(scores)
+        if target.is_floating_point():
+            return -(log_probs * target).sum(-1, keepdim=True)
+        return -log_probs.gather(-1, target[:, None])
+
+    def decide(self, scores: Tensor) -> Tensor:
+        if (thresholds := self.calibration.class_thresholds) is not None:
+            return (self.logits(scores) - on_same_device(scores, thresholds).log()).argmax(-1)
+        return self.head._decision_scores(scores, self).argmax(-1)
+
+    def confidence(self, scores: Tensor) -> Tensor:
+        return self.log_probabilities(scores).gather(-1, self.decide(scores)[..., None])[..., 0].exp()
+
+
+class LabelPredictor(Predictor):
+    """An independent probability for each label, and a threshold above which it is predicted."""
+
+    def activation(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def log_probabilities(self, scores: Tensor) -> Tensor:
+        return log_sigmoid(self.logits(scores))
+
+    def log_losses(self, scores: Tensor, target: Tensor) -> Tensor:
+        return BinaryCrossEntropy(crisp=False).pointwise(self.logits(scores), target)
+
+    def decide(self, scores: Tensor) -> Tensor:
+        return self.probabilities(scores) > on_same_device(scores, self.calibration.thresholds)
+
+    def confidence(self, scores: Tensor) -> Tensor:
+        logits = self.logits(scores)
+        return log_sigmoid(logits.where(self.decide(scores), -logits)).sum(-1).exp()
 
 
 def on_same_device(scores: Tensor, value: Any) -> Any:
     """A fitted value on the device of the scores, which leave a device that has no float64."""
-    return value.to(scores.device) if isinstance(value, Tensor) else value
+    return value.to(scores.device) if isinstance(value, Tensor) and value.device != scores.device else value
 
 
-def check_priors(priors: Tensor, valid: Tensor, name: str, remedy: str) -> None:
-    if not valid.all():
-        raise InputError(f"{name} holds {float(priors[~valid][0])}; give {remedy}.")
+def _has_separate_evidence(head: Any, classes: slice) -> bool:
+    """Whether a class's evidence comes from its own score alone."""
+    if head.out_features != head.num_classes:
+        return False
+    probe = torch.linspace(-3, 3, head.out_features, device=first_parameter(head).device)[None]
+    return torch.allclose(head.evidence(probe)[:, classes], head.evidence(probe[:, classes]), atol=1e-6)

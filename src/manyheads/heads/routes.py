@@ -1,5 +1,6 @@
-"""From features and a task to a value for each row, by whichever route suits the head and keeps to its budget."""
+"""From features and a target to a value for each row, by whichever route suits the head and keeps to its budget."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
@@ -10,22 +11,25 @@ from torch import Tensor
 from manyheads.errors import InputError
 from manyheads.heads.blocks import budget_of, check_blocks_are_safe, fits_whole, flat, table_bytes
 from manyheads.heads.class_shards import ClassShard, all_rows
-from manyheads.heads.linear import HeadLinear, checked_features, first_parameter, why_not_fusable
+from manyheads.heads.linear import HeadLinear, first_parameter, why_not_fusable
 from manyheads.heads.sharding import in_one_forward_pass, is_sharded
+from manyheads.losses.builtin import BuiltinLoss
 from manyheads.losses.fused import can_fuse, fused_loss
 from manyheads.losses.recomputed import recomputed_loss
 from manyheads.losses.shards import Shards
+from manyheads.losses.targets import Route
 from manyheads.losses.tasks import Task
 from manyheads.matrix import is_sparse
 from manyheads.memory import at_least_float32, rows_within
-from manyheads.tracing import can_inspect, in_transform
+from manyheads.tracing import can_read, in_transform
 
 Reduction = Literal["mean", "sum", "none"]
-TaskReader = Callable[[torch.Size], Task]  # which is given the leading shape of the features
+TaskReader = Callable[[torch.Size, Route], Task]  # which is given the leading shape of the features
 
 _RECOMPUTED_TABLES = 8  # of the size of the scores, which leaves room for whatever a hook or an adapter makes
-# A batch that fits the budget is still walked if that spares a product of so many multiplications.
-_WORTH_DROPPING = 2**22
+# A batch that fits the budget is still walked if that spares a product of so many multiplications. A row is worth
+# leaving out only if it has so many scores, since it takes a copy of the others' features.
+_WORTH_DROPPING, _FEWEST_DROPPED_SCORES = 2**22, 256
 
 
 class RowValues(NamedTuple):
@@ -40,8 +44,7 @@ class RowValues(NamedTuple):
             return self.shaped()
         if reduction == "sum":
             return self.values.sum()
-        total = torch.as_tensor(self.weight.sum() if denominator is None else denominator).to(self.values)
-        return self.values.sum() / total.masked_fill(total == 0, 1)
+        return _mean(self.values.sum(), self.weight.sum() if denominator is None else denominator)
 
 
 def check_reduction(reduction: str, denominator: Any) -> None:
@@ -51,50 +54,74 @@ def check_reduction(reduction: str, denominator: Any) -> None:
         raise InputError(f"denominator has no meaning with reduction={reduction!r}; use reduction='mean'.")
 
 
-def row_values(
-    head: HeadLinear, features: Any, read_task: TaskReader, is_small: Callable[[int], bool], summed: bool
-) -> RowValues:
-    """`task.row_losses(head(features))`. `is_small` says whether so many rows are best left to plain autograd."""
-    features = checked_features(features, head.in_features)
-    shape = features.shape[:-1]
-    if features.is_meta or in_transform() or (is_small(shape.numel()) and not is_sharded(first_parameter(head))):
-        task = read_task(shape)
-        if not _has_rows_worth_dropping(head, task):
-            return RowValues(_dense(head, _without_ignored(head, features, task), task), task.weight.reshape(shape))
-        return _bounded(head, features, lambda shape: task, summed)
+def builtin_loss(loss: BuiltinLoss, logits: Tensor, reduction: Reduction, denominator: Tensor | float | None) -> Tensor:
+    """As `RowValues.reduced`, for logits (..., K)."""
+    rows = logits if logits.ndim == 2 else logits.reshape(-1, logits.shape[-1])
+    if reduction == "none":
+        return loss.reduced(rows, "none").view(logits.shape[:-1])
+    if denominator is not None:
+        return _mean(loss.reduced(rows, "sum"), denominator)
+    if reduction == "sum" or loss.is_counted is None:
+        return loss.reduced(rows, reduction)
+    return loss.reduced(rows, "sum") / loss.is_counted.sum().clamp_(min=1)
+
+
+def logit_values(task: Task, logits: Tensor) -> RowValues:
+    return RowValues(task.row_losses(logits.reshape(-1, logits.shape[-1])), task.weight.reshape(logits.shape[:-1]))
+
+
+def row_values(head: HeadLinear, features: Tensor, read_task: TaskReader, is_small: bool, summed: bool) -> RowValues:
+    """`task.row_losses(head(features))`. A batch that `is_small` is best left to plain autograd."""
+    if features.is_meta or in_transform() or (is_small and not is_sharded(first_parameter(head))):
+        task = read_task(features.shape[:-1], "dense")
+        is_counted = _counted_rows(task)
+        if not has_rows_worth_dropping(head, is_counted):
+            return logit_values(task, dense_logits(head, features, is_counted))
+        return _bounded(head, features, lambda shape, route: task, summed)
     # A compiler that traced the bounded route would be free to keep all of its blocks.
     route = torch.compiler.disable(_bounded) if torch.compiler.is_compiling() else _bounded
     return route(head, features, read_task, summed)
 
 
-def _has_rows_worth_dropping(head: HeadLinear, task: Task) -> bool:
-    row_cost = head.in_features * head.out_features
-    if not can_inspect(task.weight) or len(task) * row_cost < _WORTH_DROPPING:
+def has_rows_worth_dropping(head: HeadLinear, is_counted: Tensor | None) -> bool:
+    if is_counted is None or not can_read(is_counted) or head.out_features < _FEWEST_DROPPED_SCORES:
         return False
-    ignored = int((task.weight == 0).sum())
-    return 8 * ignored >= len(task) and ignored * row_cost >= _WORTH_DROPPING
+    ignored = len(is_counted) - int(is_counted.sum())
+    return 8 * ignored >= len(is_counted) and ignored * head.in_features * head.out_features >= _WORTH_DROPPING
 
 
-def _without_ignored(head: HeadLinear, features: Tensor, task: Task) -> Tensor:
-    """Ignored rows become zeros, so that a NaN among them reaches no gradient on any route. A hook may want them."""
-    if not can_inspect(task.weight) or task.weight.requires_grad or (task.weight.is_cpu and task.is_unweighted):
+def dense_logits(head: HeadLinear, features: Tensor, is_counted: Tensor | None) -> Tensor:
+    logits = head(features if is_counted is None else _with_finite_ignored_rows(head, features, is_counted))
+    if logits.shape != (expected := (*features.shape[:-1], head.out_features)):
+        raise InputError(f"the head gave scores of shape {tuple(logits.shape)}; its forward must return {expected}.")
+    return logits
+
+
+def _mean(total: Tensor, denominator: Any) -> Tensor:
+    """A denominator of 0 means that no row counts, and the total is 0 too."""
+    if not isinstance(denominator, Tensor):
+        return total / (denominator or 1)
+    if denominator.ndim or not denominator.is_cpu:  # one number on the host can go into any device's kernel
+        denominator = denominator.to(total.device)
+    return total / denominator.to(total.dtype).masked_fill(denominator == 0, 1)
+
+
+def _counted_rows(task: Task) -> Tensor | None:
+    """Booleans, or None if all rows count. They all do in the gradient of weights that are learnt."""
+    return None if task.can_skip_weights or task.weight.requires_grad else task.weight != 0
+
+
+def _with_finite_ignored_rows(head: HeadLinear, features: Tensor, is_counted: Tensor) -> Tensor:
+    """A NaN in an ignored row must reach no gradient, as on the routes that leave such rows out."""
+    if is_sparse(features) or (can_read(features) and math.isfinite(features.detach().sum())):
         return features
-    if is_sparse(features) or why_not_fusable(head):
-        return features
-    return features.masked_fill((task.weight == 0).reshape(*features.shape[:-1], 1), 0)
-
-
-def _dense(head: HeadLinear, features: Tensor, task: Task) -> Tensor:
-    scores = head(features)
-    expected = (*features.shape[:-1], head.out_features)
-    if scores.shape != expected:
-        raise InputError(f"the head gave scores of shape {tuple(scores.shape)}; its forward must return {expected}.")
-    return task.row_losses(scores.reshape(-1, scores.shape[-1]))
+    stand_in: Any = features.nan_to_num(0, 0, 0) if why_not_fusable(head) else 0  # a hook may read the finite entries
+    return features.where(is_counted.view(*features.shape[:-1], 1), stand_in)
 
 
 def _bounded(head: HeadLinear, features: Tensor, read_task: TaskReader, summed: bool) -> RowValues:
     features = all_rows(head, features)
-    task = read_task(features.shape[:-1])
+    task = read_task(features.shape[:-1], "bounded")
     values = in_one_forward_pass(head, lambda whole, x: _in_blocks(whole, x, task, summed), features)
     return RowValues(values, task.weight.reshape(features.shape[:-1]))
 
@@ -102,15 +129,16 @@ def _bounded(head: HeadLinear, features: Tensor, read_task: TaskReader, summed: 
 def _in_blocks(head: HeadLinear, features: Tensor, task: Task, summed: bool) -> Tensor:
     if is_sharded(first_parameter(head)):
         return _over_shards(ClassShard(head), features, task)
-    features = _without_ignored(head, features, task)
-    rows, budget = flat(features), budget_of(head)
+    if (is_counted := _counted_rows(task)) is not None:  # a scale that is learnt still sees every row
+        features = _with_finite_ignored_rows(head, features, is_counted)
+    budget = budget_of(head)
     if why_not_fusable(head) is None and can_fuse(task, at_least_float32(first_parameter(head).dtype)):
-        return fused_loss(*head._operands(rows), task.capped(head._softcap), budget, summed)
+        return fused_loss(*head._operands(flat(features)), task.shaped(softcap=head._softcap), budget, summed)
     if fits_whole(head, len(task) * task.tables):
-        return _dense(head, features, task)
+        return logit_values(task, dense_logits(head, features, None)).values
     check_blocks_are_safe(head, features)
     row_bytes = _RECOMPUTED_TABLES * task.tables * table_bytes(head, 1)
-    return recomputed_loss(head, rows, task, rows_within(budget, row_bytes))
+    return recomputed_loss(head, flat(features), task, rows_within(budget, row_bytes))
 
 
 def _over_shards(shard: ClassShard, features: Tensor, task: Task) -> Tensor:

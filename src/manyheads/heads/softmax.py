@@ -1,23 +1,14 @@
 """One score for each class, all in competition."""
 
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from manyheads.heads.multi_class import ClassPredictor, MultiClassHead
+from manyheads.heads.multi_class import MultiClassHead
+from manyheads.losses import builtin
 from manyheads.losses.rules import CrossEntropy
-from manyheads.losses.shaped import WithZLoss
 from manyheads.losses.targets import TargetReader
 from manyheads.losses.tasks import Task
-
-
-class SoftmaxPredictor(ClassPredictor):
-    @property
-    def logits_are_scores(self) -> bool:
-        temperature, shift = self.calibration.temperature, self.calibration.prior_shift
-        is_uncalibrated = not isinstance(temperature, Tensor) and temperature == 1 and shift is None
-        return is_uncalibrated and type(self.head).evidence is SoftmaxHead.evidence
 
 
 class SoftmaxHead(MultiClassHead):
@@ -35,8 +26,6 @@ class SoftmaxHead(MultiClassHead):
         torch.Size([8, 5])
     """
 
-    predictor_class = SoftmaxPredictor
-
     def read_target(self, target: Any, reader: TargetReader) -> Task:
         reader.refuse("pos_weight", "a softmax has no yes-or-no scores; use class_weight.")
         return Task(CrossEntropy(reader.smoothing()), *reader.classes(target), self.num_classes)
@@ -45,4 +34,10 @@ class SoftmaxHead(MultiClassHead):
         return tempered
 
     def _with_z_loss(self, task: Task, strength: float) -> Task:
-        return replace(task, loss=WithZLoss(task.loss, strength))
+        return task.shaped(z_loss=strength)
+
+    def _builtin_loss(self, target: Any, reader: TargetReader) -> builtin.BuiltinLoss | None:
+        return builtin.cross_entropy(target, reader) if self._reads_target_as(SoftmaxHead) else None
+
+    def _has_scores_for_logits(self) -> bool:
+        return type(self).evidence is SoftmaxHead.evidence

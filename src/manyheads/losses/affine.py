@@ -1,5 +1,8 @@
 """The map from features to scores."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -14,7 +17,7 @@ def affine(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return linear(features if features.dtype == weight.dtype else features.to(product_dtype(weight)), weight, bias)
     dtype = product_dtype(weight)
     weight = upcast(weight)  # there are no sparse products in half precision
-    with torch.autocast(weight.device.type, enabled=False):
+    with without_autocast(weight.device):
         scores = torch.sparse.mm(features.to(weight.dtype), weight.T)
     return (scores if bias is None else scores + bias).to(dtype)
 
@@ -32,3 +35,7 @@ def product_dtype(weight: Tensor) -> torch.dtype:
     if device != "meta" and torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
         return torch.get_autocast_dtype(device)
     return weight.dtype
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)

@@ -7,18 +7,20 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from manyheads.losses.affine import product_dtype
+from manyheads.losses.affine import product_dtype, without_autocast
+from manyheads.losses.compiled import is_worth_compiling
 from manyheads.losses.replay import RngState
 from manyheads.losses.shards import Shards, is_quick_in_shards
 from manyheads.losses.tasks import Task
 from manyheads.losses.walk import Gradients, Operands, Walk
 from manyheads.matrix import is_sparse
-from manyheads.memory import at_least_float32, empty_table, slices
+from manyheads.memory import aligned_slices, at_least_float32, empty_table
 
 # Each block of rows reads the whole weight, so short blocks take up to twice as long as those of so many rows.
 _TALL_BLOCK = 1024
@@ -42,7 +44,8 @@ def fused_loss(features: Tensor, weight: Tensor, bias: Tensor | None, task: Task
     """The weighted loss of each row of `features` (N, D), or their sum."""
     dtype = product_dtype(weight)
     is_batched = not weight.is_cpu and not is_sparse(features)
-    walk = Walk(task, at_least_float32(dtype) if is_sparse(features) else dtype, budget, is_batched)
+    is_compiled = is_worth_compiling(weight.device, len(task) * task.width)
+    walk = Walk(task, at_least_float32(dtype) if is_sparse(features) else dtype, budget, is_batched, is_compiled)
     # float16 gradients underflow unless they are multiplied by the loss scale, which is known only in backward.
     if summed and torch.is_grad_enabled() and walk.dtype != torch.float16:
         return _Losses.apply(features, weight, bias, task, [walk], True)
@@ -60,9 +63,10 @@ def _shards_for_tall_blocks(walk: Walk, features: Tensor) -> list[slice]:
     of its rows, and so can hold more rows."""
     task, count = walk.task, 1
     if is_quick_in_shards(task) and not is_sparse(features):
-        wanted = math.ceil(min(_TALL_BLOCK, len(task)) / walk.block_rows)
+        # A kernel is compiled for each width of a shard, so there the width must not follow the size of the batch.
+        wanted = math.ceil((_TALL_BLOCK if walk.is_compiled else min(_TALL_BLOCK, len(task))) / walk.block_rows)
         count = max(1, min(wanted, features.shape[1] // _FEATURES_PER_SHARD, task.width // _FEWEST_SHARD_CLASSES))
-    return slices(task.width, math.ceil(task.width / count))
+    return aligned_slices(task.width, math.ceil(task.width / count), features.device)
 
 
 class _Losses(torch.autograd.Function):
@@ -89,7 +93,7 @@ class _Losses(torch.autograd.Function):
         # They are handed over, which spares a copy of the weight's. A second backward finds them again.
         found, ctx.gradients = ctx.gradients, None
         if found is not None and not torch.is_grad_enabled():
-            return *(one if one is None else one.mul_(factors) for one in found), None, None, None
+            return *map(partial(_scaled, factor=factors), found, inputs), None, None, None
         ctx.task.check_unchanged(ctx.versions)
         factors = factors if factors.ndim else factors.expand(len(walks), len(ctx.task))
         with ctx.rng_state.repeated():
@@ -102,7 +106,17 @@ class _Losses(torch.autograd.Function):
 
 def _run(walks: list[Walk], inputs: Operands, totals: Gradients, factors: Tensor) -> Tensor:
     table = empty_table((max(walk.table_entries for walk in walks),), walks[0].dtype, factors.device)
-    return torch.stack([walk.run(inputs, table, totals, own) for walk, own in zip(walks, factors, strict=True)])
+    with without_autocast(table.device):
+        return torch.stack([walk.run(inputs, table, totals, own) for walk, own in zip(walks, factors, strict=True)])
+
+
+def _scaled(gradient: Tensor | None, like: Any, factor: Tensor) -> Tensor | None:
+    """In the type of the input, by the same pass."""
+    if gradient is None:
+        return None
+    return torch.mul(
+        gradient, factor, out=gradient if gradient.dtype == like.dtype else torch.empty_like(gradient, dtype=like.dtype)
+    )
 
 
 def _zero_gradients(inputs: tuple[Any, ...], needs: tuple[bool, ...], dtype: torch.dtype) -> Gradients:
@@ -118,7 +132,8 @@ def _differentiable_gradients(
     """For `create_graph=True`."""
     # The views are new nodes, so a weight that the features also depend on is not counted twice.
     views: Any = [one.view_as(one) if needed else one for one, needed in zip(inputs, needs, strict=False)]
-    losses = torch.stack([walk.by_autograd(views) for walk in walks])
+    with without_autocast(factors.device):
+        losses = torch.stack([walk.by_autograd(views) for walk in walks])
     leaves = [view for view, needed in zip(views, needs, strict=False) if needed]
     found = iter(torch.autograd.grad(losses, leaves, factors, create_graph=True))
     return Gradients._make(next(found) if needed else None for needed in needs[: len(views)])

@@ -1,13 +1,11 @@
 """The task of one-vs-one, in which a row touches only the pairs that hold its class."""
 
-from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from manyheads.losses.protocol import SolvableLoss
-from manyheads.losses.tasks import EVERY, Block, Task
+from manyheads.losses.tasks import Block, Task
 from manyheads.matrix import Rows, take_rows
 from manyheads.memory import slices
 
@@ -44,8 +42,8 @@ class PairTask(Task):
     def width(self) -> int:
         return self.num_classes - 1
 
-    def loss_target(self, rows: Rows) -> Tensor:
-        return (self._places() >= take_rows(self.target, rows)[:, None]).float()
+    def compact_target(self, rows: Rows) -> Tensor:
+        return self._places() >= take_rows(self.target, rows)[:, None]
 
     def select_scores(self, scores: Tensor, rows: Rows) -> Tensor:
         return scores.gather(-1, self._pairs_of(take_rows(self.target, rows)))
@@ -68,15 +66,6 @@ class PairTask(Task):
             padded = rows[starts[:, None] + steps.where(~is_padding, 0)]
             blocks.append(Block(padded.flatten(), pairs[places].flatten(), len(batch), is_padding.flatten()))
         return blocks
-
-    def side_weights(self, num_scores: int) -> Tensor:
-        """All rows of a class ask the same of its pairs, so each class is counted as one row."""
-        classes = torch.arange(self.num_classes, device=self.target.device)
-        target = replace(self, target=classes).loss_target(EVERY).view(1, -1)
-        totals = self.class_totals()
-        sides = torch.stack(cast(SolvableLoss, self.loss).target_weights(target, totals.new_ones(1), target.shape[1]))
-        weighted_sides = sides * totals.repeat_interleave(self.width)
-        return totals.new_zeros(2, num_scores).index_add_(1, self._pairs_of(classes).flatten(), weighted_sides)
 
     def _places(self) -> Tensor:
         return torch.arange(self.width, device=self.target.device)

@@ -2,7 +2,10 @@
 
 from typing import ClassVar, Protocol, TypeGuard
 
+import torch
 from torch import Tensor
+
+from manyheads.errors import InputError
 
 
 class Loss(Protocol):
@@ -40,6 +43,26 @@ class SolvableLoss(FusedLoss, Protocol):
 def row_shape(loss: Loss) -> tuple[int, ...]:
     """Of a row's value. A loss that sets `row_shape = (t,)` keeps its t terms apart, and is given a scale for each."""
     return getattr(loss, "row_shape", ())
+
+
+def row_totals(loss: Loss, terms: Tensor, rows: int) -> Tensor:
+    """(rows, *row_shape), from what `pointwise` gave."""
+    if terms.ndim != 2 or terms.shape[0] != rows:
+        raise InputError(
+            f"a loss's pointwise gave shape {tuple(terms.shape)} for {rows} rows; "
+            "return (rows, 1) or (rows, scores), with no sum or mean over the rows."
+        )
+    return terms if row_shape(loss) else terms.sum(-1)
+
+
+def differentiate_(loss: Loss, scores: Tensor, target: Tensor, scale: Tensor) -> Tensor:
+    """As `FusedLoss.differentiate_`, for any loss."""
+    if is_fused(loss):
+        return loss.differentiate_(scores, target, scale)
+    with torch.enable_grad():
+        terms = loss.pointwise((leaf := scores.detach().requires_grad_()).clone(), target)
+    scores.copy_(torch.autograd.grad(terms, leaf, scale.expand_as(terms))[0])
+    return terms.detach()
 
 
 def is_fused(loss: Loss) -> TypeGuard[FusedLoss]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +12,8 @@ class RngState:
     """The state of the random generators now."""
 
     def __init__(self, device: torch.device) -> None:
-        backend = torch.get_device_module(device)
-        self._device, self._backend = device, backend if device.type != "cpu" and backend.is_available() else None
+        backend: Any = None if device.type in ("cpu", "meta") else torch.get_device_module(device)
+        self._device, self._backend = device, backend if backend and backend.is_available() else None
         self._states = self._current()
 
     @contextmanager

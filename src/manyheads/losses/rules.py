@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -77,7 +77,7 @@ class CrossEntropy:
         if target.is_floating_point():
             probs = self._smoothed(target.to(log_probs.dtype))
             return -(probs * log_probs.masked_fill(probs == 0, 0)).sum(-1, keepdim=True)
-        picked = log_probs.gather(-1, target[:, None])
+        picked = pick(log_probs, target)
         if self.smoothing:
             return -(1 - self.smoothing) * picked - self.smoothing * log_probs.mean(-1, keepdim=True)
         return -picked
@@ -152,14 +152,35 @@ class BinaryCrossEntropy:
         if self.is_one_sided:
             return target, 1 - target
         ignored = target < 0
-        probs = target * (1 - self.smoothing) + self.smoothing * self.neutral
+        probs = target * (1 - self.smoothing) + self.smoothing * self.neutral if self.smoothing else target
         high, low = probs.masked_fill(ignored, 0), (1 - probs).masked_fill(ignored, 0)
         return high if self.pos_weight is None else high * self.pos_weight.to(high.dtype), low
 
 
 def smoothed(probs: Tensor, smoothing: float, num_classes: int) -> Tensor:
     """The probabilities of all classes or of some, with a share of each row spread evenly over all."""
-    return probs * (1 - smoothing) + smoothing / num_classes
+    return probs * (1 - smoothing) + smoothing / num_classes if smoothing else probs
+
+
+def one_hot(indices: Tensor, width: int) -> Tensor:
+    """Booleans (..., width)."""
+    if torch.compiler.is_compiling():  # the compiler fuses a comparison into its neighbours, and a scatter into nothing
+        return indices[..., None] == torch.arange(width, device=indices.device)
+    return indices.new_zeros(*indices.shape, width, dtype=torch.bool).scatter_(-1, indices[..., None], True)
+
+
+def pick(table: Tensor, indices: Tensor) -> Tensor:
+    """(n, 1): each row's entry at its index."""
+    if torch.compiler.is_compiling():
+        return table.where(one_hot(indices, table.shape[-1]), 0).sum(-1, keepdim=True)
+    return table.gather(-1, indices[:, None])
+
+
+def put(table: Tensor, indices: Tensor, values: Any) -> Tensor:
+    """A copy in which each row has its entry of `values` (n, 1), or one number, at its index."""
+    if torch.compiler.is_compiling():
+        return torch.where(one_hot(indices, table.shape[-1]), values, table)
+    return table.scatter(-1, indices[:, None], values)
 
 
 def log_sigmoid(values: Tensor) -> Tensor:

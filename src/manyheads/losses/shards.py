@@ -4,6 +4,7 @@ Each shard is a task of its own, which finds a few numbers for each row. Only th
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,10 +13,10 @@ from torch import Tensor
 from manyheads.errors import InputError
 from manyheads.losses.protocol import Loss
 from manyheads.losses.rules import CrossEntropy, smoothed
-from manyheads.losses.shaped import Composed, Elementwise, WithZLoss
+from manyheads.losses.shaped import Shaped, shaped
 from manyheads.losses.statistics import SoftmaxStatistics, Statistics
 from manyheads.losses.tasks import LabelTask, OneHotTask, Task, weighted
-from manyheads.matrix import Rows, is_sparse, select_columns, take_rows
+from manyheads.matrix import Rows, dense_rows, is_sparse, select_columns
 from manyheads.memory import upcast
 
 
@@ -30,16 +31,23 @@ class _ColumnsTask(Task):
     def width(self) -> int:
         return self.classes.stop - self.classes.start
 
-    def loss_target(self, rows: Rows) -> Tensor:
-        target = take_rows(self.target, rows)
-        own = torch.arange(self.classes.start, self.classes.stop, device=target.device)
-        if target.ndim == 1:
-            table = target[:, None] == own
-        else:
-            table = select_columns(target, own).to_dense() if is_sparse(target) else target[:, self.classes]
+    def compact_target(self, rows: Rows) -> Tensor:
+        table = dense_rows(self._own_columns, rows)
+        if table.ndim == 1:
+            table = table[:, None] == self._own_classes
         if not self.smoothing:
-            return upcast(table)
+            return table if table.is_floating_point() else table.bool()
         return smoothed(table.double() if table.is_cpu else upcast(table), self.smoothing, self.num_classes)
+
+    @property
+    def _own_classes(self) -> Tensor:
+        return torch.arange(self.classes.start, self.classes.stop, device=self.target.device)
+
+    @cached_property
+    def _own_columns(self) -> Tensor:
+        if is_sparse(self.target):
+            return select_columns(self.target, self._own_classes)
+        return self.target if self.target.ndim == 1 else self.target[:, self.classes]
 
 
 class Shards:
@@ -49,14 +57,16 @@ class Shards:
         if type(whole) not in (Task, OneHotTask, LabelTask):
             raise _refusal()
         self._whole, self._classes = whole, classes
-        self._softmax = _softmax_in(whole.loss)
-        self._smoothing = self._softmax.smoothing if isinstance(self._softmax, CrossEntropy) else 0.0
-        self._reads_indices = self._softmax is not None and whole.target.ndim == 1 and not self._smoothing
+        self._loss = Shaped.of(whole.loss)
+        inner = self._loss.loss
+        self._is_softmax = type(inner) in (CrossEntropy, SoftmaxStatistics)
+        self._smoothing = inner.smoothing if type(inner) is CrossEntropy else 0.0
+        self._reads_indices = self._is_softmax and whole.target.ndim == 1 and not self._smoothing
 
     def task(self, index: int) -> Task:
         """Its rows have no weights, which `joined` applies."""
         whole, classes = self._whole, self._classes[index]
-        loss, width = _shard_of(whole.loss, classes), classes.stop - classes.start
+        loss, width = _shard_of(self._loss, classes), classes.stop - classes.start
         is_counted = ((whole.weight != 0) | whole.weight.requires_grad).float()
         if self._reads_indices:  # a row whose class lies elsewhere is given a stand-in, which `joined` ignores
             return Task(loss, (whole.target - classes.start).clamp(0, width - 1), is_counted, width)
@@ -64,7 +74,7 @@ class Shards:
 
     def joined(self, values: Tensor) -> Tensor:
         """The whole task's `row_losses`, from those of each shard: (shards, N, ...)."""
-        if self._softmax is None:
+        if not self._is_softmax:
             return weighted(values.sum(0), self._whole.weight)
         shards = Statistics.of(values)
         if self._reads_indices:
@@ -72,38 +82,28 @@ class Shards:
             has_class = torch.stack([(target >= one.start) & (target < one.stop) for one in self._classes])
             of_own_class = shards.cross_entropy.where(has_class, 0)
             shards = shards._replace(cross_entropy=of_own_class, target_mass=has_class.to(values.dtype))
-        return weighted(_value(self._whole.loss, _joined(shards)), self._whole.weight)
+        return weighted(_value(self._loss, _joined(shards)), self._whole.weight)
 
 
 def is_quick_in_shards(task: Task) -> bool:
-    """Whether it is a softmax of class indices, whose shards take no more work than the whole. A `Composed` loss is
-    not, since its function may mix the scores of a row."""
-    loss: Any = task.loss
-    while isinstance(loss, Elementwise):
-        loss = loss.loss
-    loss = loss.loss if isinstance(loss, WithZLoss) else loss
-    is_softmax = type(loss) is SoftmaxStatistics or (type(loss) is CrossEntropy and not loss.smoothing)
-    return is_softmax and type(task) is Task and task.target.ndim == 1
+    """Whether it is a softmax of class indices, whose shards take no more work than the whole. A calibrated one is
+    not, since its calibration may mix the scores of a row."""
+    loss = Shaped.of(task.loss)
+    is_softmax = type(loss.loss) is SoftmaxStatistics or (type(loss.loss) is CrossEntropy and not loss.loss.smoothing)
+    return is_softmax and loss.calibrate is None and type(task) is Task and task.target.ndim == 1
 
 
-def _softmax_in(loss: Loss) -> Loss | None:
-    while isinstance(loss, Composed | Elementwise | WithZLoss):
-        loss = loss.loss
-    return loss if type(loss) in (CrossEntropy, SoftmaxStatistics) else None
-
-
-def _shard_of(loss: Any, classes: slice) -> Loss:
-    if type(loss) is CrossEntropy or (isinstance(loss, WithZLoss) and type(loss.loss) is CrossEntropy):
-        return SoftmaxStatistics(with_entropy=False)
-    if type(loss) is SoftmaxStatistics:
-        return loss
-    if isinstance(loss, Elementwise):
-        return replace(loss, loss=_shard_of(loss.loss, classes))
-    if isinstance(loss, Composed) and hasattr(loss.function, "of_classes"):
-        return Composed(loss.function.of_classes(classes), _shard_of(loss.loss, classes))
-    if getattr(loss, "coupled", True):
+def _shard_of(whole: Shaped, classes: slice) -> Loss:
+    """It has no z-loss, which is of the joined normaliser."""
+    inner: Any = whole.loss
+    calibrate: Any = whole.calibrate
+    if type(inner) is CrossEntropy:
+        inner = SoftmaxStatistics(with_entropy=False)
+    elif type(inner) is not SoftmaxStatistics and (getattr(inner, "coupled", True) or whole.z_loss):
         raise _refusal()
-    return loss if getattr(loss, "pos_weight", None) is None else replace(loss, pos_weight=loss.pos_weight[classes])
+    if getattr(inner, "pos_weight", None) is not None:
+        inner = replace(inner, pos_weight=inner.pos_weight[classes])
+    return shaped(whole, loss=inner, calibrate=calibrate and calibrate.of_classes(classes), z_loss=0.0)
 
 
 def _joined(shards: Statistics) -> Statistics:
@@ -120,13 +120,11 @@ def _joined(shards: Statistics) -> Statistics:
     )
 
 
-def _value(loss: Loss, whole: Statistics) -> Tensor:
+def _value(loss: Shaped, whole: Statistics) -> Tensor:
     """What a softmax's loss makes of the statistics of all classes."""
-    if isinstance(loss, Composed | Elementwise):
-        return _value(loss.loss, whole)
-    if isinstance(loss, WithZLoss):
-        return (whole.cross_entropy + loss.penalty(whole.log_normalizer))[:, 0]
-    return whole.columns() if isinstance(loss, SoftmaxStatistics) else whole.cross_entropy[:, 0]
+    if isinstance(loss.loss, SoftmaxStatistics):
+        return whole.columns()
+    return (loss.with_z_loss(whole.cross_entropy, whole.log_normalizer) if loss.z_loss else whole.cross_entropy)[:, 0]
 
 
 def _refusal() -> InputError:

@@ -1,12 +1,13 @@
 """A few numbers about the distribution that a row's logits give. Each has a gradient of its own."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from manyheads.losses.rules import SMALLEST_EXPONENT, BinaryCrossEntropy, exp_
+from manyheads.losses.rules import SMALLEST_EXPONENT, BinaryCrossEntropy, exp_, pick, put
 
 _LOWEST = -1e30  # which leaves room for the factors of a gradient
 
@@ -40,9 +41,11 @@ class SoftmaxStatistics:
         shifted = scores - best
         picked, mass = _picked(shifted, target)
         shifted = shifted.clamp(min=SMALLEST_EXPONENT)  # so that a logit of -inf adds 0 to the entropy, not NaN
-        weights = shifted.exp() if shifted.requires_grad else exp_(shifted.clone())
-        total = weights.sum(-1, keepdim=True)
-        return self._columns(best, total, self._mean(shifted, weights, total), picked, mass)
+        weights = shifted.exp() if shifted.requires_grad or not shifted.is_cpu else exp_(shifted.clone())
+        weighted_sum = (weights * shifted).sum(-1, keepdim=True) if self.with_entropy else None
+        others = weights if target.is_floating_point() else put(weights, target, 0)
+        excess = _excess(others.sum(-1, keepdim=True), picked, target)
+        return _columns(best, excess, weighted_sum, picked, mass)
 
     def differentiate_(self, scores: Tensor, target: Tensor, scale: Tensor) -> Tensor:
         """In a logit, the cross-entropy has the derivative mass·p − y, the entropy −p·(s − Σ p·s), and the log of the
@@ -50,26 +53,22 @@ class SoftmaxStatistics:
         factors, best = Statistics.of(scale), _best(scores)
         picked, mass = _picked(scores.sub_(best), target)
         shifted = scores.clamp(min=SMALLEST_EXPONENT) if self.with_entropy else scores
-        total = exp_(scores).sum(-1, keepdim=True)
-        mean = self._mean(shifted, scores, total)
+        weights = exp_(scores)
+        weighted_sum = (weights * shifted).sum(-1, keepdim=True) if self.with_entropy else None
+        if not target.is_floating_point():
+            weights.scatter_(-1, target[:, None], 0)
+        others = weights.sum(-1, keepdim=True)
+        excess = _excess(others, picked, target)
+        total = 1 + excess
         of_probs = (factors.cross_entropy * mass + factors.log_normalizer) / total
-        if mean is not None:
-            of_probs = shifted.sub_(mean).mul_(-factors.entropy / total).add_(of_probs)
-        scores.mul_(of_probs)
+        if weighted_sum is not None:
+            of_probs = shifted.sub_(weighted_sum / total).mul_(-factors.entropy / total).add_(of_probs)
+        gradient = weights.mul_(of_probs)
         if target.is_floating_point():
-            scores.addcmul_(target.to(scores.dtype), factors.cross_entropy, value=-1)
-        else:
-            scores.scatter_add_(-1, target[:, None], -factors.cross_entropy)
-        return self._columns(best, total, mean, picked, mass)
-
-    def _mean(self, shifted: Tensor, weights: Tensor, total: Tensor) -> Tensor | None:
-        return (weights * shifted).sum(-1, keepdim=True) / total if self.with_entropy else None
-
-    @staticmethod
-    def _columns(best: Tensor, total: Tensor, mean: Tensor | None, picked: Tensor, mass: Tensor) -> Tensor:
-        log_total = total.log()
-        entropy = torch.zeros_like(total) if mean is None else log_total - mean
-        return Statistics(mass * log_total - picked, entropy, best + log_total, mass).columns()
+            gradient.addcmul_(target.to(scores.dtype), factors.cross_entropy, value=-1)
+        else:  # a row's gradients sum to that of its normaliser, which gives its own class's with no cancellation
+            gradient.scatter_(-1, target[:, None], factors.log_normalizer - gradient.sum(-1, keepdim=True))
+        return _columns(best, excess, weighted_sum, picked, mass)
 
 
 @dataclass(frozen=True)
@@ -89,15 +88,18 @@ class SigmoidStatistics:
 
 @dataclass(frozen=True)
 class SoftmaxDivergence:
-    """KL(softmax(target) ‖ softmax(scores)), where the target holds a teacher's logits (n, K)."""
+    """KL(the teacher's softmax ‖ softmax(scores)), where the target holds a teacher's raw scores."""
+
+    logits_of: Callable[[Tensor], Tensor]  # the teacher's, from its scores
 
     def pointwise(self, scores: Tensor, target: Tensor) -> Tensor:
-        teacher = target.log_softmax(-1)
+        teacher = self.logits_of(target).log_softmax(-1)
         probs = teacher.exp()
         return (probs * (teacher - scores.log_softmax(-1)).masked_fill(probs == 0, 0)).sum(-1, keepdim=True)
 
     def differentiate_(self, scores: Tensor, target: Tensor, scale: Tensor) -> Tensor:
-        teacher = (target - _best(target)).to(scores.dtype)
+        logits = self.logits_of(target)
+        teacher = (logits - _best(logits)).to(scores.dtype)
         # A class that the teacher rules out adds nothing, whatever the student gives it.
         gaps = (teacher - scores.sub_(_best(scores))).masked_fill_(teacher < SMALLEST_EXPONENT, 0)
         total, teacher_total = exp_(scores).sum(-1, keepdim=True), exp_(teacher).sum(-1, keepdim=True)
@@ -107,11 +109,14 @@ class SoftmaxDivergence:
 
 @dataclass(frozen=True)
 class SigmoidDivergence:
-    """KL(σ(target) ‖ σ(scores)), summed over the labels."""
+    """KL(the teacher's sigmoids ‖ σ(scores)), summed over the labels."""
+
+    logits_of: Callable[[Tensor], Tensor]
 
     def pointwise(self, scores: Tensor, target: Tensor) -> Tensor:
-        probs = target.sigmoid()
-        return _binary_cross_entropy(scores, probs) - _binary_cross_entropy(target, probs)
+        logits = self.logits_of(target)
+        probs = logits.sigmoid()
+        return _binary_cross_entropy(scores, probs) - _binary_cross_entropy(logits, probs)
 
 
 def _best(scores: Tensor) -> Tensor:
@@ -122,10 +127,22 @@ def _best(scores: Tensor) -> Tensor:
 def _picked(shifted: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """Σ y·s and Σ y."""
     if not target.is_floating_point():
-        picked = shifted.gather(-1, target[:, None])
+        picked = pick(shifted, target)
         return picked, torch.ones_like(picked)
     target = target.to(shifted.dtype)
     return (target * shifted.masked_fill(target == 0, 0)).sum(-1, keepdim=True), target.sum(-1, keepdim=True)
+
+
+def _excess(others: Tensor, picked: Tensor, target: Tensor) -> Tensor:
+    """Σ exp(s − best) − 1. Where the target is a class, it is left out of `others`, so that a row which is almost
+    surely right keeps its digits."""
+    return (others - 1 if target.is_floating_point() else others + picked.expm1()).clamp(min=0)
+
+
+def _columns(best: Tensor, excess: Tensor, weighted_sum: Tensor | None, picked: Tensor, mass: Tensor) -> Tensor:
+    log_total = excess.log1p()
+    entropy = torch.zeros_like(excess) if weighted_sum is None else log_total - weighted_sum / (1 + excess)
+    return Statistics(mass * log_total - picked, entropy, best + log_total, mass).columns()
 
 
 def _binary_cross_entropy(scores: Tensor, probs: Tensor) -> Tensor:

@@ -1,19 +1,22 @@
 """Targets and the options of a loss, checked once and put in the form that the losses read."""
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypedDict
+import math
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
 
 from manyheads.devices import to_device
 from manyheads.errors import InputError
-from manyheads.matrix import as_tensor, is_sparse
+from manyheads.matrix import as_dense, as_tensor, csr, is_sparse
 from manyheads.memory import upcast
-from manyheads.tracing import can_inspect, has_values, holds, in_transform, require
+from manyheads.tracing import can_inspect, has_values, holds, lies_within, require
 
 IGNORE_INDEX = -100
 _CHECKED_AT_ONCE = 2**22
+_SLACK = 0.05  # by which a probability may pass 0 or 1, as a sum in half precision can
+
+Route = Literal["dense", "bounded"]
 
 
 class LabelIndices(NamedTuple):
@@ -37,27 +40,37 @@ class LossOptions(TypedDict, total=False):
     ignore_index: int
 
 
-@dataclass(frozen=True)
+_OPTION_NAMES = tuple(LossOptions.__annotations__)
+
+
+def check_option_names(options: LossOptions) -> None:
+    for name in options:
+        if name not in _OPTION_NAMES:
+            raise TypeError(f"unknown option {name!r}; a loss takes {', '.join(_OPTION_NAMES)}")
+
+
 class TargetReader:
     """Reads the target and options for rows of leading shape `shape`, flattening them to N rows.
 
     A head's `read_target` is given one. It calls `classes` or `labels`, and then a method for each option that its
     loss honours.
+
+    For a training step, which has a `route`, CUDA is not waited for, so a bad value fails on the device.
     """
 
-    shape: tuple[int, ...]
-    num_classes: int
-    device: torch.device
-    options: LossOptions
-    _read: list[str] = field(default_factory=list)
+    def __init__(
+        self, shape: tuple[int, ...], num_classes: int, device: torch.device, options: LossOptions, route: Route | None
+    ) -> None:
+        self.shape, self.num_classes, self.device, self.options = shape, num_classes, device, options
+        self.ignore_index = options.get("ignore_index", IGNORE_INDEX)
+        self._route = route
+        self._read: set[str] = set()
 
-    def __post_init__(self) -> None:
-        for name in self.options:
-            if name not in LossOptions.__annotations__:
-                raise TypeError(f"unknown option {name!r}; a loss takes {', '.join(LossOptions.__annotations__)}")
+    def has(self, option: str) -> bool:
+        return self.options.get(option) is not None
 
     def refuse(self, option: str, reason: str) -> None:
-        if self.options.get(option) is not None:
+        if self.has(option):
             raise InputError(f"{option} has no meaning here: {reason}")
 
     def refuse_unread(self) -> None:
@@ -70,7 +83,7 @@ class TargetReader:
 
     def smoothing(self) -> float:
         """The option `label_smoothing`."""
-        self._read.append("label_smoothing")
+        self._read.add("label_smoothing")
         smoothing = self.options.get("label_smoothing", 0.0)
         if not 0 <= smoothing <= 1:
             raise InputError(f"label_smoothing is {smoothing}; give a number from 0 to 1.")
@@ -82,60 +95,75 @@ class TargetReader:
 
     def classes(self, target: Any) -> tuple[Tensor, Tensor]:
         """Class indices (N,) or, from floating-point targets, probabilities (N, K); and each row's weight."""
-        target = to_device(as_tensor(target, "target"), self.device)
-        target = target.to_dense()
+        target = as_dense(to_device(as_tensor(target, "target"), self.device))
         class_weight = self._weights("class_weight", (self.num_classes,))
         if target.is_floating_point():
             hint = "A floating-point target holds class probabilities; give class indices as integers."
             self._check_shape(target, (*self.shape, self.num_classes), hint)
             probs = upcast(target).reshape(-1, self.num_classes)
-            _check(probs, (probs >= 0) & (probs <= 1), "target", "class probabilities lie from 0 to 1")
+            if not self._is_table_of_probabilities(probs):
+                self._check_range(probs, -_SLACK, 1 + _SLACK, "target", "class probabilities lie from 0 to 1")
+                probs = probs.clamp(min=0)
             if class_weight is None:
-                return probs, self._row_weights(probs.new_ones(len(probs)))
+                return probs, self.every_row()
             return probs, self._row_weights((probs * class_weight).sum(-1))
         self._check_shape(target, self.shape, "Give one class index for each row of features.")
         indices = target.reshape(-1).long()
-        ignored = None
-        if not self._all_count(indices):
-            ignored = indices == self.options.get("ignore_index", IGNORE_INDEX)
-            indices = indices.masked_fill(ignored, 0)
-            remedy = f"this head's class indices run from 0 to {self.num_classes - 1}"
-            _check(indices, (indices >= 0) & (indices < self.num_classes), "target", remedy)
-        weight = torch.ones_like(indices, dtype=torch.float32) if class_weight is None else class_weight[indices]
-        return indices, self._row_weights(weight if ignored is None else weight.masked_fill(ignored, 0))
+        if (is_counted := self.counted_classes(indices)) is None:
+            return indices, self.every_row() if class_weight is None else self._row_weights(class_weight[indices])
+        indices = indices * is_counted
+        return indices, self._row_weights(
+            is_counted.float() if class_weight is None else class_weight[indices] * is_counted
+        )
 
     def labels(self, target: Any) -> tuple[Tensor, Tensor, bool]:
         """A dense or CSR table (N, K), negative where ignored; each row's weight; and whether all are 0 or 1."""
         if isinstance(target, LabelIndices):
-            target = self._from_indices(as_tensor(target.indices, "target").to(self.device))
-        else:
-            target = to_device(as_tensor(target, "target"), self.device)
-            hint = "Give a 0 or 1 for each label, or wrap padded label indices in mh.LabelIndices."
-            self._check_shape(target, (*self.shape, self.num_classes), hint)
+            return self._from_indices(as_tensor(target.indices, "target").to(self.device)), self.every_row(), True
+        target = to_device(as_tensor(target, "target"), self.device)
+        hint = "Give a 0 or 1 for each label, or wrap padded label indices in mh.LabelIndices."
+        self._check_shape(target, (*self.shape, self.num_classes), hint)
         table = _flat_csr(target) if is_sparse(target) else target.reshape(-1, self.num_classes)
         values = table.values() if is_sparse(table) else table
-        counted = torch.ones(table.shape[0], device=self.device)
-        if values.dtype == torch.bool or (can_inspect(values) and not values.requires_grad and _all_crisp(values)):
-            return table, self._row_weights(counted), True
-        if not is_sparse(table):
-            ignored = upcast(table) == self.options.get("ignore_index", IGNORE_INDEX)
-            table, values = upcast(table).masked_fill(ignored, -1), table.masked_fill(ignored, 0)
-            counted = counted.masked_fill(ignored.all(-1), 0)
-        remedy = "a label is 0, 1 or a probability (wrap label indices in mh.LabelIndices)"
-        _check(values, (values >= 0) & (values <= 1), "target", remedy)
-        return table, self._row_weights(counted), False
+        if values.dtype == torch.bool or self._is_table_of_probabilities(values):
+            is_worth_a_look = self._can_look_at(values) and not values.requires_grad
+            return table, self.every_row(), not values.is_floating_point() or (is_worth_a_look and _all_crisp(values))
+        if is_sparse(table):
+            probs = self._label_probabilities(values)
+            return csr(table.crow_indices(), table.col_indices(), probs, self.num_classes), self.every_row(), False
+        probs, is_known = self.known_labels(table)
+        return probs.where(is_known, -1), self._row_weights(is_known.any(-1).float()), False
 
     def every_row(self) -> Tensor:
-        """Each row's weight, where there is no target."""
-        return self._row_weights(torch.ones(torch.Size(self.shape).numel(), device=self.device))
+        """Each row's weight, where the target has no part in it."""
+        return self._row_weights(torch.ones(math.prod(self.shape), dtype=torch.float32, device=self.device))
 
-    def _all_count(self, indices: Tensor) -> bool:
-        """Whether one quick look shows every index to be a class, and none to be ignored."""
-        if not (can_inspect(indices) and indices.is_cpu and indices.numel()):
-            return False
-        least, most = map(int, indices.aminmax())
-        ignores = least <= self.options.get("ignore_index", IGNORE_INDEX) <= most
-        return least >= 0 and most < self.num_classes and not ignores
+    def counted_classes(self, indices: Tensor) -> Tensor | None:
+        """Booleans (N,) for the class indices that are not ignored, or None if a look shows that none is."""
+        last, ignore_index = self.num_classes - 1, self.ignore_index
+        if self._can_look_at(indices) and not 0 <= ignore_index <= last and lies_within(indices, 0, last):
+            return None
+        is_counted = indices != ignore_index
+        self._check_range(indices * is_counted, 0, last, "target", f"this head's class indices run from 0 to {last}")
+        return is_counted
+
+    def known_labels(self, table: Tensor) -> tuple[Tensor, Tensor]:
+        """Each (N, K): the probabilities of a dense table, with 0 where a label is ignored; and where it is not."""
+        is_known = (table := upcast(table)) != self.ignore_index
+        return self._label_probabilities(table * is_known), is_known
+
+    def _label_probabilities(self, values: Tensor) -> Tensor:
+        remedy = "a label is 0, 1 or a probability (wrap label indices in mh.LabelIndices)"
+        self._check_range(values, -_SLACK, 1 + _SLACK, "target", remedy)
+        return upcast(values).clamp(0, 1)
+
+    def _can_look_at(self, values: Tensor) -> bool:
+        return can_inspect(values) and (self._route is None or not values.is_cuda)
+
+    def _is_table_of_probabilities(self, table: Tensor) -> bool:
+        """On the bounded route, a look is worth a wait, since it spares a copy as large as all of the scores."""
+        may_look = self._can_look_at(table) or (self._route == "bounded" and can_inspect(table))
+        return may_look and lies_within(table, 0, 1)
 
     def _from_indices(self, indices: Tensor) -> Tensor:
         if indices.is_floating_point() or indices.ndim == 0:
@@ -143,43 +171,46 @@ class TargetReader:
                 f"label indices are {indices.dtype} of shape {tuple(indices.shape)}; give (..., L) integers."
             )
         self._check_shape(indices, (*self.shape, indices.shape[-1]), "Give one list of label indices for each row.")
-        indices = indices.reshape(torch.Size(self.shape).numel(), indices.shape[-1]).long()
-        _check(indices, indices < self.num_classes, "target", f"label indices run from 0 to {self.num_classes - 1}")
-        if torch.compiler.is_compiling() or in_transform():  # where the whole table of scores is held too
-            table = torch.zeros(len(indices), self.num_classes + 1, dtype=torch.bool, device=self.device)
+        rows, length, last = math.prod(self.shape), indices.shape[-1], self.num_classes - 1
+        indices = indices.reshape(rows, length).long()
+        columns = indices.clamp(min=0)
+        self._check_range(columns, 0, last, "target", f"label indices run from 0 to {last}")
+        if self._route == "dense" or not can_inspect(indices):  # where the whole table of scores is held too
+            table = torch.zeros(rows, self.num_classes + 1, dtype=torch.bool, device=self.device)
             return table.scatter(1, indices.clamp(min=-1) + 1, True)[:, 1:]
-        rows, places = (indices >= 0).nonzero(as_tuple=True)
-        entries, size = torch.stack([rows, indices[rows, places]]), (len(indices), self.num_classes)
-        # Booleans add up to True, so a label that is listed twice counts once.
-        return torch.sparse_coo_tensor(entries, torch.ones_like(rows, dtype=torch.bool), size, check_invariants=False)
+        # The padding stays, as entries that are False: a GPU would have to be waited for to count it.
+        starts = length * torch.arange(rows + 1, device=self.device)
+        return csr(starts, columns.flatten(), (indices >= 0).flatten(), self.num_classes)
 
     def _row_weights(self, weight: Tensor) -> Tensor:
         sample_weight = self._weights("sample_weight", self.shape)
         return weight if sample_weight is None else weight * sample_weight.reshape(-1)
 
     def _weights(self, name: str, shape: tuple[int, ...]) -> Tensor | None:
-        self._read.append(name)
+        self._read.add(name)
         given = self.options.get(name)
         if given is None:
             return None
         weights = to_device(upcast(as_tensor(given, name)), self.device)
         if weights.shape != shape:
-            raise InputError(f"{name} has shape {tuple(weights.shape)}; it must have shape {shape}.")
-        _check(weights, (weights >= 0) & weights.isfinite(), name, "weights are finite and not negative")
+            raise InputError(f"{name} has shape {tuple(weights.shape)}; it must have shape {tuple(shape)}.")
+        self._check_range(weights, 0, torch.finfo(weights.dtype).max, name, "weights are finite and not negative")
         return weights
+
+    def _check_range(self, values: Tensor, low: float, high: float, name: str, remedy: str) -> None:
+        if self._can_look_at(values) and lies_within(values, low, high):
+            return
+        valid = values.clamp(low, high) == values
+        if not has_values(values) or (self._route is not None and values.is_cuda):
+            require(valid, f"{name} holds a value that is out of range; {remedy}.", may_wait=False)
+        elif not holds(valid):
+            offenders = torch.func.debug_unwrap(values.masked_fill(valid, 0))  # 0 is always valid
+            raise InputError(f"{name} holds {offenders[offenders != 0][0].item():.10g}; {remedy}.")
 
     @staticmethod
     def _check_shape(target: Tensor, shape: tuple[int, ...], hint: str) -> None:
         if target.shape != shape:
-            raise InputError(f"target has shape {tuple(target.shape)}, where {shape} was expected. {hint}")
-
-
-def _check(values: Tensor, valid: Tensor, name: str, remedy: str) -> None:
-    if not has_values(values):
-        require(valid, f"{name} holds a value that is out of range; {remedy}.")
-    elif not holds(valid):
-        offenders = torch.func.debug_unwrap(values.masked_fill(valid, 0))  # 0 is always valid
-        raise InputError(f"{name} holds {offenders[offenders != 0][0].item()}; {remedy}.")
+            raise InputError(f"target has shape {tuple(target.shape)}, where {tuple(shape)} was expected. {hint}")
 
 
 def _all_crisp(values: Tensor) -> bool:
@@ -187,6 +218,8 @@ def _all_crisp(values: Tensor) -> bool:
 
 
 def _flat_csr(target: Tensor) -> Tensor:
+    if target.layout == torch.sparse_csr and target.ndim == 2:
+        return target
     entries = target.to_sparse_coo().coalesce()
     *leading, columns = entries.indices()
     rows = torch.zeros_like(columns)

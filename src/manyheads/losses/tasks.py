@@ -6,23 +6,20 @@ Every route to the loss, and the solver, read a head through its task, and know 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, NamedTuple, Self, cast
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from manyheads.devices import float64_device
 from manyheads.errors import InputError
-from manyheads.folds import rarest_labels
-from manyheads.losses.protocol import Loss, SolvableLoss, row_shape
-from manyheads.losses.rules import BinaryCrossEntropy
-from manyheads.losses.shaped import SoftCapped
-from manyheads.matrix import Rows, is_sparse, select_columns, take_rows
-from manyheads.memory import rows_within, slices, upcast
-from manyheads.ranks import Ranks
+from manyheads.losses.protocol import Loss, row_totals
+from manyheads.losses.rules import one_hot
+from manyheads.losses.shaped import shaped
+from manyheads.matrix import Rows, dense_rows, take_rows
+from manyheads.memory import aligned_slices, upcast
+from manyheads.tracing import can_read, lies_within, version_of
 
 EVERY = slice(None)
-_CPU_TARGET_ENTRIES, _GPU_TARGET_ENTRIES = 2**17, 2**24  # of a table of targets that are made dense at once
 
 
 class Block(NamedTuple):
@@ -71,17 +68,30 @@ class Task:
 
     @cached_property
     def is_unweighted(self) -> bool:
-        return bool((self.weight == 1).all())
+        return lies_within(self.weight, 1, 1)
 
-    def loss_target(self, rows: Rows) -> Tensor:
-        """The target of these rows, in the form that the loss reads."""
+    @property
+    def can_skip_weights(self) -> bool:
+        """Whether a look that costs nothing shows that the weights change neither the loss nor any gradient."""
+        return can_read(self.weight) and not self.weight.requires_grad and self.is_unweighted
+
+    def shaped(self, **steps: Any) -> Self:
+        """The same task, under a loss with these fields of `Shaped`."""
+        return replace(self, loss=shaped(self.loss, **steps))
+
+    def compact_target(self, rows: Rows) -> Tensor:
+        """What the loss wants of these rows. A table of it may be of booleans, or in half precision."""
         return take_rows(self.target, rows)
 
+    def loss_target(self, rows: Rows) -> Tensor:
+        """The same, in the type that the loss reads."""
+        return expanded(self.compact_target(rows))
+
     def block_target(self, rows: Rows) -> Callable[[slice], Tensor]:
-        """What gives `loss_target` for each part of these rows."""
+        """What gives `compact_target` for each part of these rows."""
         if isinstance(rows, slice):
-            return lambda part: self.loss_target(slice(rows.start + part.start, rows.start + part.stop))
-        return lambda part: self.loss_target(rows[part])
+            return lambda part: self.compact_target(slice(rows.start + part.start, rows.start + part.stop))
+        return lambda part: self.compact_target(rows[part])
 
     def dense_target(self, rows: Rows) -> Tensor:
         """The target of these rows as it was given, but never sparse."""
@@ -94,15 +104,8 @@ class Task:
     def row_losses(self, scores: Tensor, rows: Rows = EVERY) -> Tensor:
         """(n,): the weighted loss of these rows, from all of their scores (n, M). This defines the loss."""
         terms = self.loss.pointwise(upcast(self.select_scores(scores, rows)), self.loss_target(rows))
-        return weighted(self.row_totals(terms, scores.shape[0]), take_rows(self.weight, rows))
-
-    def row_totals(self, terms: Tensor, rows: int) -> Tensor:
-        if terms.ndim != 2 or terms.shape[0] != rows:
-            raise InputError(
-                f"a loss's pointwise gave shape {tuple(terms.shape)} for {rows} rows; "
-                "return (rows, 1) or (rows, scores), with no sum or mean over the rows."
-            )
-        return terms if row_shape(self.loss) else terms.sum(-1)
+        losses = row_totals(self.loss, terms, scores.shape[0])
+        return losses if self.can_skip_weights else weighted(losses, take_rows(self.weight, rows))
 
     def blocks(self, most: int, batched: bool = False, gather_below: float = 1.0) -> list[Block]:
         """Blocks of at most `most` rows that cover each row with a weight once. If they may be `batched`, they are
@@ -111,14 +114,16 @@ class Task:
 
     def counted_rows(self, most: int, gather_below: float = 1.0) -> list[Rows]:
         """The rows with no weight are left out if less than the share `gather_below` has one."""
-        if not self.is_unweighted and self.weight.count_nonzero() < gather_below * len(self):
+        device = self.weight.device
+        if not (self.weight.is_meta or self.can_skip_weights):
             counted = self.weight.nonzero()[:, 0]
-            return [counted[run] for run in slices(len(counted), most)]
-        return list(slices(len(self), most))
+            if len(counted) < gather_below * len(self):
+                return [counted[run] for run in aligned_slices(len(counted), most, device)]
+        return list(aligned_slices(len(self), most, device))
 
     def versions(self) -> list[int]:
         """They change when what the task reads is changed in place."""
-        return [0 if tensor.is_inference() else tensor._version for tensor in self._sources()]
+        return [version_of(tensor) for tensor in self._sources()]
 
     def check_unchanged(self, versions: list[int]) -> None:
         """Before backward reads it all again."""
@@ -131,131 +136,37 @@ class Task:
     def _sources(self) -> list[Tensor]:
         return [self.target]
 
-    def capped(self, softcap: float | None) -> Self:
-        """The same task, of scores that have yet to be soft-capped."""
-        return self if softcap is None else replace(self, loss=SoftCapped(self.loss, softcap))
-
-    def side_weights(self, num_scores: int) -> Tensor:
-        """(2, M): the `target_weights` of a solvable loss, summed over the rows."""
-        loss, weight = cast(SolvableLoss, self.loss), self.weight.double()
-        sides = weight.new_zeros(2, num_scores)
-        for run in self._runs():
-            sides += torch.stack(loss.target_weights(self.loss_target(run), weight[run], self.width)).nan_to_num_()
-        return sides
-
-    def class_totals(self) -> Tensor:
-        """(K,): the weight of the rows in each class, or with each label."""
-        if self.target.ndim == 1 and self.is_unweighted:
-            return self.target.bincount(minlength=self.num_classes).double()
-        weight = self.weight.double()
-        if self.target.ndim == 1:
-            return weight.new_zeros(self.num_classes).index_add_(0, self.target, weight)
-        parts = (weight[run] @ self.loss_target(run).clamp(min=0).double() for run in self._runs())
-        return sum(parts, weight.new_zeros(self.num_classes))
-
-    def prior_weights(self) -> Tensor:
-        """(2, K): the weight of each class, and that of which it is a share."""
-        totals = self.class_totals()
-        whole = totals.sum() if self.target.ndim == 1 else self.weight.double().sum()
-        return torch.stack([totals, whole.expand_as(totals)])
-
-    def priors(self, ranks: Ranks) -> Tensor:
-        """(K,): each class's share of the weight, over the rows of all ranks."""
-        sides = self.prior_weights()
-        ranks.sum(sides)
-        return (sides[0] / sides[1]).nan_to_num(0).clamp(max=1)
-
-    @property
-    def label_weight(self) -> Tensor | None:
-        """(K,): how much more than an absent label a present one counts."""
-        return None
-
-    def strata(self) -> Tensor:
-        """(N,): the class by which each row is stratified."""
-        return self.target if self.target.ndim == 1 else self.target.argmax(-1)
-
-    def of_scores(self, indices: Tensor) -> "Task | None":
-        """The task of some scores alone, given in rising order. None unless each has all rows to itself."""
-        return None
-
-    def with_float64(self) -> Self:
-        """On the nearest device that has float64, in which sums over many rows are taken."""
-        device, loss = float64_device(self.weight.device), self.loss
-        if device == self.weight.device:
-            return self
-        if isinstance(loss, BinaryCrossEntropy) and loss.pos_weight is not None:
-            loss = replace(loss, pos_weight=loss.pos_weight.to(device))
-        return replace(self, loss=loss, target=self.target.to(device), weight=self.weight.to(device))
-
-    def reweighted(self, weight: Tensor) -> Self:
-        return replace(self, weight=weight)
-
-    @property
-    def _entries_at_once(self) -> int:
-        return _CPU_TARGET_ENTRIES if self.weight.is_cpu else _GPU_TARGET_ENTRIES
-
-    def _runs(self) -> list[slice]:
-        return slices(
-            len(self), rows_within(self._entries_at_once, self.loss_target(slice(0, 0)).shape[1:].numel())
-        ) or [EVERY]
-
 
 class OneHotTask(Task):
     """Each class against the rest: the loss reads a class index as a row of K − 1 zeros and a one.
 
     Example:
+        >>> from manyheads.losses.rules import BinaryCrossEntropy
         >>> OneHotTask(BinaryCrossEntropy(), torch.tensor([2]), torch.ones(1), 3).loss_target(slice(None))
         tensor([[0., 0., 1.]])
     """
 
-    def loss_target(self, rows: Rows) -> Tensor:
+    def compact_target(self, rows: Rows) -> Tensor:
         target = take_rows(self.target, rows)
-        if target.is_floating_point():
-            return target
-        return target.new_zeros(len(target), self.num_classes, dtype=torch.float32).scatter_(-1, target[:, None], 1.0)
-
-    def of_scores(self, indices: Tensor) -> Task | None:
-        table = self.target[:, indices] if self.target.ndim == 2 else self.target[:, None] == indices
-        return _binary_task(self, table, indices)
+        return target if target.is_floating_point() else one_hot(target, self.num_classes)
 
 
 class LabelTask(Task):
     """Each label on its own. A sparse target is made dense only a few rows at a time."""
 
-    def loss_target(self, rows: Rows) -> Tensor:
-        target = take_rows(self.target, rows)
-        target = target if target.dtype == torch.float64 else target.float()
-        return target.to_dense() if is_sparse(target) else target
+    def compact_target(self, rows: Rows) -> Tensor:
+        table = dense_rows(self.target, rows)
+        return table if table.is_floating_point() else table.bool()
 
     def dense_target(self, rows: Rows) -> Tensor:
         return self.loss_target(rows)
 
-    def of_scores(self, indices: Tensor) -> Task | None:
-        table = select_columns(self.target, indices) if is_sparse(self.target) else self.target[:, indices]
-        return _binary_task(self, table, indices)
 
-    def prior_weights(self) -> Tensor:
-        unsmoothed, weight = BinaryCrossEntropy(pos_weight=self.label_weight, crisp=False), self.weight.double()
-        sides = weight.new_zeros(2, self.num_classes)
-        for run in self._runs():
-            sides += torch.stack(unsmoothed.target_weights(self.loss_target(run), weight[run], self.width))
-        high, low = sides
-        return torch.stack([high, high + low])
-
-    @property
-    def label_weight(self) -> Tensor | None:
-        return getattr(self.loss, "pos_weight", None)
-
-    def strata(self) -> Tensor:
-        totals = self.class_totals()
-        return torch.cat([rarest_labels(self.loss_target(run), totals) for run in self._runs()])
-
-
-def _binary_task(whole: Task, table: Tensor, indices: Tensor) -> Task | None:
-    if type(whole.loss) is not BinaryCrossEntropy:  # a loss of another kind may hold anything for each score
-        return None
-    pos_weight = None if whole.loss.pos_weight is None else whole.loss.pos_weight[indices]
-    return LabelTask(replace(whole.loss, pos_weight=pos_weight), table, whole.weight, len(indices))
+def expanded(target: Tensor) -> Tensor:
+    """A compact target in float32 at least, unless it holds indices."""
+    if target.dtype == torch.bool:
+        return target.float()
+    return upcast(target) if target.is_floating_point() else target
 
 
 def weighted(losses: Tensor, weight: Tensor) -> Tensor:
@@ -265,11 +176,3 @@ def weighted(losses: Tensor, weight: Tensor) -> Tensor:
     if weight.requires_grad:  # its gradient is the loss, so a finite one stays
         cancelled = cancelled & ~losses.isfinite()
     return losses.masked_fill(cancelled, 0) * weight.to(losses.dtype)
-
-
-def add_rows(total: Tensor, rows: Rows, part: Tensor) -> None:
-    """`total[rows] += part`."""
-    if isinstance(rows, slice):
-        take_rows(total, rows).add_(part)
-    else:
-        total.index_add_(0, rows, part.to(total.dtype))

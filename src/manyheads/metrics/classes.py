@@ -88,7 +88,8 @@ class ClassMetrics(HeadMetrics):
         if not covered.isnan().any():
             figures["coverage"] = float(covered.sum() / weight.sum())
             figures["mean_set_size"] = float(size.sum() / weight.sum())
-            by_class = zip(target.bincount(covered, len(support)).tolist(), support.tolist(), strict=True)
+            covered_by_class = covered.new_zeros(len(support)).index_add_(0, target, covered)
+            by_class = zip(covered_by_class.tolist(), support.tolist(), strict=True)
             figures["per_class"]["coverage"] = [part / whole if whole else None for part, whole in by_class]
         return evaluation
 

@@ -11,11 +11,9 @@ from manyheads.metrics.classes import ClassMetrics
 from manyheads.metrics.labels import LabelMetrics
 from manyheads.scored import Scored
 
-_METRICS: dict[str, type[ClassMetrics | LabelMetrics]] = {"classes": ClassMetrics, "labels": LabelMetrics}
-
 
 def metrics_for(head: Head, is_shared: bool = False, positive: int | None = None) -> HeadMetrics:
-    metrics = _METRICS[head.predictor_class.plural](head.num_classes, is_shared, positive)
+    metrics = (LabelMetrics if head.multilabel else ClassMetrics)(head.num_classes, is_shared, positive)
     return metrics.to(float64_device(first_parameter(head).device))
 
 

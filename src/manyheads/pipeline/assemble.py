@@ -18,6 +18,7 @@ from manyheads.errors import InputError
 from manyheads.heads import Head
 from manyheads.heads.linear import why_not_plain
 from manyheads.losses.targets import LossOptions
+from manyheads.losses.tasks import Task
 from manyheads.model import Model
 from manyheads.modes import evaluating
 from manyheads.pipeline.copying import output_of, why_not_copyable
@@ -26,6 +27,7 @@ from manyheads.pipeline.encoders import Encoders
 from manyheads.pipeline.nodes import bound, build, is_built, target_of
 from manyheads.pipeline.settings import FileSettings, Node, TrainSettings
 from manyheads.preprocessing.inputs import ArrayInputs, PixelInputs, TokenInputs
+from manyheads.solver.targets import prior_weights
 
 MAX_WEIGHTS = 2**27
 _CONFORMAL_SHARE, _CONFORMAL_ROWS = 0.15, 10_000
@@ -108,12 +110,20 @@ def loss_options(settings: TrainSettings, model: Model, train: Split) -> LossOpt
     options: LossOptions = {"label_smoothing": settings.label_smoothing}
     if by_name == "balanced":
         task = head.task(train.target, (len(train),), sample_weight=train.weight)
-        options |= head.predictor_class.balanced(task)
+        options |= _balanced(task, head.multilabel)
     elif by_name:
         weights = torch.ones(head.num_classes)
         weights[class_indices(list(by_name), model.classes, "class_weight")] = torch.tensor(list(by_name.values()))
-        options |= head.predictor_class.weighted(weights)
+        options |= {"pos_weight": weights} if head.multilabel else {"class_weight": weights}
     return options
+
+
+def _balanced(task: Task, multilabel: bool) -> LossOptions:
+    """The options of the loss under which all classes weigh alike, or each label's two sides."""
+    own, whole = prior_weights(task).float()
+    if multilabel:
+        return {"pos_weight": torch.where((own > 0) & (own < whole), whole / own - 1, 1)}
+    return {"class_weight": torch.where(own > 0, own.sum() / own / own.count_nonzero(), 1)}
 
 
 def head_class(settings: TrainSettings) -> type[Head]:
@@ -128,20 +138,20 @@ def head_class(settings: TrainSettings) -> type[Head]:
 
 def _check_the_head_suits(dataset: Dataset, settings: TrainSettings) -> None:
     head = head_class(settings)
-    kind, target = head.predictor_class, dataset.train.target
-    if settings.coverage and "cutoffs" in kind.inapplicable:
+    target = dataset.train.target
+    if settings.coverage and head.multilabel:
         raise InputError("coverage is for heads that pick one class; a multi-label head has thresholds instead.")
-    if target.ndim < kind.target_ndim:
+    if head.multilabel and target.ndim == 1:
         raise InputError(
             f"{head.__name__} needs rows with any number of labels, and {dataset.name} has one class a row. "
             "Use method=softmax, ovr or ovo, or data=toy2d_tags."
         )
-    if target.ndim > kind.target_ndim:
+    if not head.multilabel and target.ndim > 1:
         raise InputError(
             f"{head.__name__} needs one class index a row, and a row of {dataset.name} has several labels. "
             "Use method=multilabel, or for class probabilities, mh.fit."
         )
-    if len(dataset.classes) < kind.fewest_classes:
+    if len(dataset.classes) < (1 if head.multilabel else 2):
         raise InputError(f"{dataset.name} has the classes {dataset.classes}; there is nothing to tell apart.")
     head.count_scores(len(dataset.classes))
 

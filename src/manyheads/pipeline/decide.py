@@ -12,7 +12,6 @@ from manyheads.decisions.temperature import calibrate_scored
 from manyheads.decisions.thresholds import tune_thresholds_scored
 from manyheads.errors import DataWarning, InputError, listed
 from manyheads.heads import Head
-from manyheads.heads.calibrated import fitted_state
 from manyheads.model import Model
 from manyheads.pipeline.predictions import ScoredSplit
 from manyheads.pipeline.settings import TrainSettings
@@ -24,19 +23,14 @@ _DEMANDS = ("min_precision", "min_recall", "min_accuracy")
 
 def positive_class(settings: TrainSettings, head: Head, classes: list[Any], train: Split) -> Any:
     """Of two: the one that is named, or else the one with less weight in training. None for any other model."""
-    if len(classes) == 2 and fitted_state(head).applies("class_thresholds"):
+    if len(classes) == 2 and not head.multilabel:
         if settings.positive is not None:
             return classes[class_indices([settings.positive], classes, "positive")[0]]
         first, second = train.target.bincount(train.weight, 2)
         return classes[int(second <= first)]
-    keys = [
-        "positive",
-        "min_precision",
-        "min_recall",
-        *([] if fitted_state(head).applies("thresholds") else ["threshold"]),
-    ]
+    keys = ["positive", "min_precision", "min_recall", *([] if head.multilabel else ["threshold"])]
     if key := next((key for key in keys if getattr(settings, key) is not None), None):
-        kind = head.predictor_class.plural
+        kind = "labels" if head.multilabel else "classes"
         raise InputError(f"{key} is for a choice between two classes, and there are the {kind} {listed(classes)}.")
     return None
 
@@ -64,12 +58,12 @@ def check_validation(settings: TrainSettings, splits: Splits) -> None:
 
 def decide(model: Model, val: ScoredSplit | None, was_refitted: bool, settings: TrainSettings) -> None:
     """Each step reads the probabilities and the predictions that those before it give."""
-    head, fitted = model.head, fitted_state(model.head)
+    head = model.head
     if val and settings.calibrate:
         calibrate_scored(head, val.scored, near_one=True)
     if settings.threshold is not None:
         model.threshold = settings.threshold
-    elif val and fitted.applies("thresholds") and settings.tune_thresholds:
+    elif val and head.multilabel and settings.tune_thresholds:
         tune_thresholds_scored(head, val.scored)
     if val and any(getattr(settings, key) is not None for key in _DEMANDS):
         scorings = [val.scored, _scored_by(model, val)] if was_refitted else [val.scored]
@@ -89,4 +83,4 @@ def _meet_demands(model: Model, held_out: HeldOut, settings: TrainSettings) -> N
         model.threshold = threshold_for_recall(model.predictor(), held_out, positive, settings.min_recall)
     if settings.min_accuracy is not None:
         least = confidence_for_accuracy(model.predictor(), held_out, settings.min_accuracy)
-        fitted_state(model.head).record(min_confidence=torch.tensor(least))
+        model.head.record_fitted(min_confidence=torch.tensor(least))

@@ -22,8 +22,9 @@ def description_of(model: Model) -> dict[str, Any]:
         "features": model.inputs.width,
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "temperature": float(model.head.temperature),
-        **predictor.tuned_decisions(),
     }
+    if model.head.multilabel:
+        description["thresholds"] = model.head.thresholds.tolist()
     if model.positive is not None:
         description |= {"positive": model.positive, "threshold": model.threshold}
     if (least := predictor.calibration.min_confidence) is not None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from manyheads.errors import DataWarning, InputError, listed
-from manyheads.memory import slices, upcast
+from manyheads.memory import upcast
 from manyheads.metrics.base import Evaluation
 from manyheads.metrics.measure import metrics_for, with_intervals
 from manyheads.model import Model
@@ -81,9 +81,8 @@ class _Measurement:
             self._profile = Profile.of(features) if self._profile is None else self._profile + Profile.of(features)
         # Labels that the model never saw may be of any type, so the file of predictions has text.
         names = pa.array(map(str, self.classes())) if self._write else None
-        for run in slices(len(features), self._model.block_rows):
-            embedded = self._model.embed(features, run, -batch.origins.starts[0])
-            scores = upcast(self._model.head(embedded)).to(self._metrics.device)
+        for run, raw in self._model.encoded_scoring(features).blocks(first_row=-batch.origins.starts[0]):
+            scores = upcast(raw).to(self._metrics.device)
             rows = (scores, target[run].to(scores.device), None if weight is None else weight[run])
             self._metrics.update(self._predictor, *rows)
             if self._write:

@@ -17,7 +17,6 @@ from manyheads.io.output import table_writer
 from manyheads.io.table import Column
 from manyheads.io.tables import read_batches
 from manyheads.matrix import Matrix
-from manyheads.memory import slices
 from manyheads.model import Model
 from manyheads.pipeline.devices import chosen_device
 from manyheads.pipeline.encoders import reporting
@@ -45,8 +44,7 @@ def predict_file(model: Model, settings: PredictSettings, report: Reporter) -> l
     notes: tuple[str, ...] = ()
     with table_writer(output) as write, reporting(model, report):
         for features, carried, notes in _batches(source, model, settings):  # noqa: B007
-            for block in slices(len(features), model.block_rows):
-                scores = model.head(model.embed(features, block, rows - block.start)).detach()
+            for block, scores in model.encoded_scoring(features).blocks(first_row=rows) if len(features) else ():
                 columns = _predictions(predictor, names, scores, min(top_k, len(model.classes)))
                 own = {f"{one.name} (input)" if one.name in columns else one.name: one.cells[block] for one in carried}
                 write(pa.table(own | columns))

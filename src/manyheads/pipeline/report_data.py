@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from manyheads.data.dataset import Split
+from manyheads.heads import OneVsRestHead
 from manyheads.heads.linear import first_parameter
 from manyheads.io.images import read_image
 from manyheads.matrix import Matrix
@@ -116,7 +117,7 @@ def _plane(model: Model, train: Split) -> Plane | None:
     x, y = np.linspace(low - margin, high + margin, _STEPS).T
     scores = torch.from_numpy(model.read(Matrix.of(np.stack(np.meshgrid(x, y), -1)), upcast))
     scores, predictor = scores.to(first_parameter(model.head).device), model.head.predictor()
-    decided, says_yes = predictor.decide(scores), predictor.binary_predictions(scores)
+    decided, says_yes = predictor.decide(scores), scores > 0 if isinstance(model.head, OneVsRestHead) else None
     margins = scores if says_yes is not None else None
     if decided.ndim == 2:
         margins = predictor.probabilities(scores) - predictor.calibration.thresholds

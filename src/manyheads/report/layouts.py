@@ -55,7 +55,7 @@ def _label_mistake(labels: list[str], label: int, predicted: int) -> tuple[str, 
     return (absent, present) if predicted else (present, absent)
 
 
-_CLASSES = ReportLayout(
+CLASSES = ReportLayout(
     singular="class",
     plural="classes",
     tiles=("accuracy", "balanced_accuracy", "macro_f1", "log_loss"),
@@ -68,7 +68,7 @@ _CLASSES = ReportLayout(
     confusion_table=_class_confusion,
     mistake=_class_mistake,
 )
-_LABELS = ReportLayout(
+LABELS = ReportLayout(
     singular="label",
     plural="labels",
     tiles=("macro_f1", "micro_f1", "mean_average_precision", "log_loss"),
@@ -81,4 +81,3 @@ _LABELS = ReportLayout(
     confusion_table=_label_confusion,
     mistake=_label_mistake,
 )
-LAYOUTS = {layout.plural: layout for layout in (_CLASSES, _LABELS)}

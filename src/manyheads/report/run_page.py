@@ -66,7 +66,7 @@ def _figures(view: RunView, report_data: ReportData) -> dict[str, Figure]:
         title = METHOD_NAMES.get(metrics["method"], metrics["method"])
         drawn["regions"] = plane_figure(report_data.plane, view.classes, title)
     if isinstance(model.inputs, PixelInputs) and not model.backbone:
-        prototypes = model.head.predictor().class_prototypes()
+        prototypes = model.head.class_prototypes()
         drawn["weights"] = insides.weights_figure(prototypes, model.inputs.shape, view.classes)
     if report_data.next_word is not None:
         drawn["temperatures"] = insides.temperature_figure(report_data.next_word, view.classes)

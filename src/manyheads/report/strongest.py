@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from manyheads.heads.fitted import Calibration
 from manyheads.model import Model
 
 _MOST = 16
@@ -23,7 +22,7 @@ def strongest_weights(model: Model) -> list[Weight]:
     if names is None or model.backbone is not None:
         return []
     classes = list(range(len(model.classes))) if model.positive_index is None else [model.positive_index]
-    weights = model.head.predictor(Calibration()).class_prototypes()[classes].float().cpu().numpy()
+    weights = model.head.class_prototypes()[classes].float().cpu().numpy()
     effect = np.abs(weights) * (1 if profile is None else profile.deviation.astype(np.float32))
     for column, span in getattr(model.inputs, "spans", list)():
         effect[:, span] *= column.has_telling_names

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from manyheads.report.layouts import LAYOUTS, ReportLayout
+from manyheads.report.layouts import CLASSES, LABELS, ReportLayout
 
 if TYPE_CHECKING:  # so that the end of a sweep does not wait for torchmetrics
     from manyheads.pipeline.result import Result
@@ -53,7 +53,7 @@ class RunView:
 
     @property
     def layout(self) -> ReportLayout:
-        return LAYOUTS[self.model.head.predictor_class.plural]
+        return LABELS if self.model.head.multilabel else CLASSES
 
     @property
     def tiles(self) -> tuple[str, ...]:

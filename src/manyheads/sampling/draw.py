@@ -8,6 +8,7 @@ from torch import Tensor
 
 from manyheads.devices import as_float64, float64_device, uploaded
 from manyheads.errors import InputError
+from manyheads.matrix import take_rows
 from manyheads.sampling.shape import Setting, Shaper
 
 _BLOCK = 256
@@ -46,11 +47,11 @@ def sample(
         uniform = _uniform_of_each(rows, generator, device)
     else:
         uniform = uploaded(_uniform(rows, generator, device), device)
-    tokens, log_probs = torch.empty(rows, dtype=torch.long, device=device), shaper.best.new_empty(rows)
-    for run, weights in shaper.runs():
-        tokens[run], log_probs[run] = _draw(weights, uniform[run])
-    tokens, log_probs = (part.view(shaper.shape[:-1]).to(shaper.device) for part in (tokens, log_probs))
-    return (tokens, log_probs) if return_log_prob else tokens
+    parts = [_draw(weights, take_rows(uniform, run), return_log_prob) for run, weights in shaper.runs()]
+    tokens, *others = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
+    tokens = tokens if shaper.tokens is None else shaper.tokens.gather(-1, tokens)
+    results = [part.view(shaper.shape[:-1]).to(shaper.device) for part in (tokens, *others)]
+    return tuple(results) if return_log_prob else results[0]
 
 
 def _uniform(rows: int, generator: torch.Generator | None, device: torch.device) -> Tensor:
@@ -72,21 +73,27 @@ def _uniform_of_each(rows: int, generators: Sequence[torch.Generator], device: t
     return torch.cat(parts) if parts else _uniform(0, None, device)
 
 
-def _draw(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+def _draw(weights: Tensor, uniform: Tensor, with_log_prob: bool) -> list[Tensor]:
+    """Each row's token (n, 1), and then its log-probability if that is wanted."""
+    tokens = _pick(weights, uniform[:, :1]) if weights.shape[-1] <= _BLOCK else _pick_by_blocks(weights, uniform)
+    if not with_log_prob:
+        return [tokens]
+    return [tokens, weights.gather(-1, tokens).log() - weights.sum(-1, keepdim=True).log()]
+
+
+def _pick_by_blocks(weights: Tensor, uniform: Tensor) -> Tensor:
     """Draw a block of tokens, then a token within it. Two short running sums in float64 lose no tail, and cost
     less than one long one."""
     size = weights.shape[-1]
-    length = min(size, _BLOCK)
-    even = size - size % length
-    whole, rest = weights[:, :even].unflatten(-1, (-1, length)), weights[:, even:]
+    even = size - size % _BLOCK
+    whole, rest = weights[:, :even].unflatten(-1, (-1, _BLOCK)), weights[:, even:]
     masses = torch.cat([whole.sum(-1), rest.sum(-1, keepdim=True)], -1)
-    members = _pick(masses, uniform[:, :1]) * length + torch.arange(length, device=weights.device)
+    members = _pick(masses, uniform[:, :1]) * _BLOCK + torch.arange(_BLOCK, device=weights.device)
     inside = weights.gather(-1, members.clamp(max=size - 1)).masked_fill(members >= size, 0)
-    place = _pick(inside, uniform[:, 1:])
-    return members.gather(-1, place)[:, 0], inside.gather(-1, place)[:, 0].log() - masses.sum(-1).log()
+    return members.gather(-1, _pick(inside, uniform[:, 1:]))
 
 
 def _pick(weights: Tensor, uniform: Tensor) -> Tensor:
     """The first index whose running sum passes uniform × total. It has a weight above 0, because uniform is below 1."""
-    reached = weights.double().cumsum(-1)
+    reached = weights.cumsum(-1, dtype=torch.float64)
     return torch.searchsorted(reached, uniform * reached[:, -1:], right=True)

@@ -23,8 +23,9 @@ def temperature_for(
 
     Args:
         logits: (..., K). Tokens at −inf do not count.
-        entropy_bits, min_probability: Give one of the two, as one number or one for each row. A value that no
-            temperature reaches is an error.
+        entropy_bits, min_probability: Give one of the two, as one number or one for each row. A row whose ties or
+            masked tokens keep it from that value gets as near as it can. An entropy that K tokens cannot have, or a
+            probability that a row's tokens cannot all have, is an error.
 
     Returns:
         Temperatures (...).
@@ -38,31 +39,31 @@ def temperature_for(
     shaper = Shaper(logits, 1.0)
     gaps = shaper.rows - shaper.best
     allowed = gaps.isfinite()
-    tokens, ties = allowed.sum(-1).double(), (gaps == 0).sum(-1).double()
+    tokens = allowed.sum(-1).double()
     if entropy_bits is not None:
         target = shaper.per_row("entropy_bits", entropy_bits, lambda bits: bits >= 0, "0 or more")[:, 0]
-        _check_reach("entropy_bits", target, ties.log2(), tokens.log2())
+        _check_below("entropy_bits", target, torch.full_like(target, math.log2(shaper.shape[-1])))
         found = _bisect(gaps, target, lambda log_probs: -(log_probs.exp() * log_probs).nansum(-1) / math.log(2))
     else:
         target = shaper.per_row("min_probability", min_probability, lambda p: p >= 0, "0 or more")[:, 0]
-        _check_reach("min_probability", target, (ties == tokens) / tokens, 1 / tokens)
+        _check_below("min_probability", target, 1 / tokens)
         least = gaps.masked_fill(~allowed, 0).argmin(-1, keepdim=True)
         found = _bisect(gaps, target.log(), lambda log_probs: log_probs.gather(-1, least)[:, 0])
     return found.masked_fill(target == 0, 0).to(gaps.dtype).view(shaper.shape[:-1]).to(shaper.device)
 
 
-def _check_reach(name: str, target: Tensor, lowest: Tensor, highest: Tensor) -> None:
-    beyond = (target > 0) & ((target < lowest) | (target >= highest * (1 - 1e-7)))
+def _check_below(name: str, target: Tensor, highest: Tensor) -> None:
+    beyond = (target > 0) & (target >= highest * (1 - 1e-7))
     if beyond.any():
         row = int(beyond.nonzero()[0])
         raise InputError(
             f"no temperature gives {name}={float(target[row]):g} for row {row}; "
-            f"ask for at least {float(lowest[row]):.4g} and less than {float(highest[row]):.4g}."
+            f"ask for less than {float(highest[row]):.4g}."
         )
 
 
 def _bisect(gaps: Tensor, target: Tensor, measure: Callable[[Tensor], Tensor]) -> Tensor:
-    """Both measures rise with the temperature, so halving a range of its logarithm finds it."""
+    """Both measures rise with the temperature, so halving a range of its logarithm finds it, or the nearer end."""
     log_temperature, stride = torch.zeros_like(target), _LOG_RANGE
     for _ in range(_HALVINGS):
         stride /= 2

@@ -1,6 +1,6 @@
 """Top-k, top-p and min-p, each of which sets to 0 the weights (n, K) of the tokens that it leaves out.
 
-No shape here depends on a value, so a GPU is never waited for. The exception is top-p on a CPU, which has no wait.
+No shape in top-p or min-p depends on a value, so they never wait for a GPU. On a CPU, which has no wait, top-p's do.
 """
 
 import math
@@ -10,11 +10,14 @@ from torch import Tensor
 
 # A token that ties with a limit in exact arithmetic should not be decided by rounding.
 _ROUNDING = 1e-6
+_FEW_TOKENS = 256  # which are sorted sooner than binned
 
 
-def keep_top_k_(weights: Tensor, logits: Tensor, k: Tensor, largest: int) -> None:
-    """`k` (n, 1) is at most `largest`, or else keeps all."""
+def keep_top_k_(weights: Tensor, logits: Tensor, k: Tensor) -> None:
+    """`k` (n, 1) is each row's own, and at most K."""
     is_limited = k < logits.shape[-1]
+    if not (largest := int((k * is_limited).max()) if len(k) else 0):
+        return
     best = logits.topk(largest).values
     cut = best.gather(-1, k.clamp(max=largest) - 1).masked_fill(~is_limited, -math.inf)
     places_for_ties = k - (best > cut).sum(-1, keepdim=True)
@@ -24,7 +27,7 @@ def keep_top_k_(weights: Tensor, logits: Tensor, k: Tensor, largest: int) -> Non
 
 
 def keep_top_p_(weights: Tensor, logits: Tensor, top_p: Tensor) -> None:
-    if not weights.is_cpu:
+    if not weights.is_cpu or weights.shape[-1] <= _FEW_TOKENS:
         _keep_top_p_by_sorting_(weights, logits, top_p)
     elif torch.compiler.is_compiling():
         _binned_operator(weights, logits, top_p)

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from manyheads.devices import as_float64, float64_device
 from manyheads.errors import InputError
-from manyheads.matrix import as_tensor
-from manyheads.memory import at_least_float32, rows_within, slices
+from manyheads.matrix import as_tensor, take_rows
+from manyheads.memory import rows_within, slices, upcast
 from manyheads.sampling.filters import keep_min_p_, keep_top_k_, keep_top_p_
+from manyheads.top_k import best_first
 from manyheads.tracing import require
 
 Setting = float | Tensor  # one number, or one for each row
@@ -46,11 +47,16 @@ def token_probs(
     probs = shaper.best.new_empty(shaper.rows.shape)
     for run, weights in shaper.runs():
         probs[run] = weights.div_(weights.sum(-1, keepdim=True))
+    if shaper.tokens is not None:
+        probs = probs.new_zeros(probs.shape[0], shaper.shape[-1]).scatter_(-1, shaper.tokens, probs)
     return probs.view(shaper.shape).to(shaper.device)
 
 
 class Shaper:
-    """Checked logits and settings. `runs` gives each token's weight, a few rows at a time; the best weighs 1."""
+    """Checked logits and settings. `runs` gives each token's weight, a few rows at a time; the best weighs 1.
+
+    Under one `top_k` for all rows, `rows` holds only the logits that it keeps, and `tokens` says whose they are.
+    """
 
     def __init__(
         self, logits: Any, temperature: Setting, top_k: Any = None, top_p: Any = None, min_p: Any = None
@@ -61,30 +67,28 @@ class Shaper:
         if logits.ndim == 0 or logits.shape[-1] == 0:
             raise InputError(f"logits have shape {tuple(logits.shape)}; give (..., K) with at least one token.")
         self.shape, self.rows = logits.shape, logits.reshape(-1, logits.shape[-1])
-        self.best = self.rows.amax(-1, keepdim=True).to(at_least_float32(logits.dtype))
+        self.tokens: Tensor | None = None
+        temperature = self._checked("temperature", temperature, lambda t: t >= 0, "0 or more")
+        top_k = math.inf if top_k is None else self._checked("top_k", top_k, _is_count, "a whole number from 1")
+        self._top_k = self._limits(1 if _is_number(temperature) and temperature == 0 else top_k, temperature)
+        self.best = upcast(self.rows.amax(-1, keepdim=True))
         self._check_logits()
-        limits = torch.finfo(self.best.dtype)
-        temperatures = self.per_row("temperature", temperature, lambda t: t >= 0, "0 or more")
-        self._inverse_temperature = temperatures.abs().reciprocal().clamp(limits.tiny, limits.max).to(self.best.dtype)
-        self._top_k = self._top_p = self._min_p = None
-        is_greedy = temperatures == 0
-        if top_k is not None or (temperature == 0 if _is_number(temperature) else is_greedy.any()):
-            whole = self.per_row("top_k", math.inf if top_k is None else top_k, _is_count, "a whole number from 1")
-            self._top_k = whole.masked_fill(is_greedy, 1).clamp(max=self.shape[-1]).long()
-            self._largest_k = self._largest_limit(top_k)
+        self._inverse_temperature = _inverse(temperature, self.best.dtype)
+        self._top_p = self._min_p = None
         if top_p is not None:
             self._top_p = self.per_row("top_p", top_p, lambda p: (p > 0) & (p <= 1), "above 0 and at most 1")
         if min_p is not None:
             self._min_p = self.per_row("min_p", min_p, lambda p: (p >= 0) & (p <= 1), "from 0 to 1")
 
     def runs(self) -> Iterator[tuple[slice, Tensor]]:
-        is_whole = not self.rows.is_cpu or torch.compiler.is_compiling()
-        runs = [slice(None)] if is_whole else slices(len(self.rows), rows_within(_CPU_CACHE_TOKENS, self.shape[-1]))
-        for run in runs:
-            logits = self.rows[run]
-            weights = (logits - self.best[run]).mul_(self._inverse_temperature[run]).exp_()
+        rows, inverse = self.rows, self._inverse_temperature
+        is_whole = not rows.is_cpu or torch.compiler.is_compiling() or rows.numel() <= _CPU_CACHE_TOKENS
+        for run in [slice(None)] if is_whole else slices(len(rows), rows_within(_CPU_CACHE_TOKENS, rows.shape[-1])):
+            logits = take_rows(rows, run)
+            weights = logits - take_rows(self.best, run)
+            weights.mul_(inverse if isinstance(inverse, float) else inverse[run]).exp_()
             if self._top_k is not None:
-                keep_top_k_(weights, logits, self._top_k[run], self._largest_k)
+                keep_top_k_(weights, logits, self._top_k[run])
             if self._top_p is not None:
                 keep_top_p_(weights, logits, self._top_p[run])
             if self._min_p is not None:
@@ -92,11 +96,20 @@ class Shaper:
             yield run, weights
 
     def per_row(self, name: str, given: Any, valid: Callable[[Any], Any], expected: str) -> Tensor:
-        """A setting as a float64 column, (rows, 1). A plain number is checked with no wait for the device."""
+        """A setting as a float64 column, (rows, 1)."""
+        return self._column(self._checked(name, given, valid, expected))
+
+    def _column(self, setting: Setting) -> Tensor:
+        if isinstance(setting, Tensor):
+            return setting
+        return self.rows.new_ones(self.rows.shape[0], 1, dtype=torch.float64) * setting
+
+    def _checked(self, name: str, given: Any, valid: Callable[[Any], Any], expected: str) -> Setting:
+        """A plain number stays one, and is checked with no wait for the device. Anything else becomes a column."""
         if _is_number(given):
             if not valid(given):
                 raise InputError(f"{name} is {given:g}; it must be {expected}.")
-            return self.rows.new_ones(self.rows.shape[0], 1, dtype=torch.float64) * given
+            return given
         values = as_float64(as_tensor(given, name))
         if not valid(values).all():
             raise InputError(f"{name} is {float(values[~valid(values)][0]):g}; it must be {expected}.")
@@ -109,21 +122,31 @@ class Shaper:
                 f"{name} has shape {tuple(values.shape)}; give one, or one for each row: {tuple(self.shape[:-1])}."
             ) from None
 
-    def _largest_limit(self, top_k: Any) -> int:
-        """The largest k that leaves out any token."""
-        if top_k is None or _is_number(top_k):
-            return int(top_k) if top_k is not None and top_k < self.shape[-1] else 1
-        limits = as_tensor(top_k, "top_k").flatten().tolist()
-        return int(max((k for k in limits if k < self.shape[-1]), default=1))
+    def _limits(self, top_k: Any, temperature: Setting) -> Tensor | None:
+        """Apply a `top_k` that all rows share. Returns each row's own limit, if any remain to be applied."""
+        if _is_number(top_k) and top_k < self.shape[-1]:
+            self.rows, self.tokens = best_first(self.rows, int(top_k))
+        is_greedy = temperature == 0 if isinstance(temperature, Tensor) else None
+        if is_greedy is not None and is_greedy.any():
+            top_k = self._column(top_k).masked_fill(is_greedy, 1)
+        return None if _is_number(top_k) else top_k.clamp(max=self.rows.shape[-1]).long()
 
     def _check_logits(self) -> None:
         if torch.compiler.is_compiling():
             require(self.best.isfinite(), "a row of logits holds NaN or +inf, or is all -inf; give finite logits.")
-        elif not self.best.isfinite().all():
+        elif not math.isfinite(self.best.sum()) and not self.best.isfinite().all():
             row = int((~self.best.isfinite()).nonzero()[0, 0])
             best = float(self.best[row])
             fault = "hold NaN" if math.isnan(best) else "hold +inf" if best > 0 else "are all -inf"
             raise InputError(f"the logits of row {row} {fault}; give finite logits, with -inf for some tokens at most.")
+
+
+def _inverse(temperature: Setting, dtype: torch.dtype) -> Setting:
+    """It is neither 0 nor infinite, so that it makes no NaN of the best logit or of one at −inf."""
+    limits = torch.finfo(dtype)
+    if isinstance(temperature, Tensor):
+        return temperature.abs().reciprocal().clamp(limits.tiny, limits.max).to(dtype)
+    return max(limits.tiny, 1 / max(temperature, limits.tiny))
 
 
 def _is_number(setting: Any) -> bool:

@@ -9,8 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from manyheads.losses.tasks import add_rows
-from manyheads.matrix import Rows, csr, take_rows
+from manyheads.matrix import Rows, add_rows, csr, take_rows
 from manyheads.products import product, sparse_product, sparse_transpose
 
 # A softmax over so few classes is far quicker where the rows run along the memory.

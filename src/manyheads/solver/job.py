@@ -13,7 +13,7 @@ from torch import Tensor
 from manyheads.devices import float64_device
 from manyheads.errors import ConvergenceWarning, DataWarning, InputError, listed
 from manyheads.heads.base import Head
-from manyheads.heads.calibrated import fitted_state
+from manyheads.heads.fitted import PINNED_SCORE, is_unfittable
 from manyheads.heads.linear import first_parameter, why_not_plain
 from manyheads.losses.protocol import is_solvable
 from manyheads.losses.targets import LossOptions
@@ -30,9 +30,11 @@ from manyheads.solver.problem import Problem
 from manyheads.solver.progress import Reporter
 from manyheads.solver.search import Trials, folded_rows
 from manyheads.solver.stopping import Goal
+from manyheads.solver.targets import training_priors
 
 _CPU_BUDGET, _GPU_BUDGET = 1024 * MIB, 8192 * MIB
 _FEATURE_SHARE = 3 / 4  # of the budget
+_PINS_SHARE = 0.1  # of the tolerance
 _SEARCH_TOL = 1e-3  # enough to rank penalties that are half a decade apart
 
 
@@ -92,7 +94,7 @@ class Job:
             rows = torch.arange(len(task), device=task.weight.device)
             return Trials([(self._trial_path(self.problem), rows)], features, task, 0)
         paths = [
-            (self._trial_path(self._problem(self.task.reweighted(self.task.weight.index_fill(0, held, 0)))), held)
+            (self._trial_path(self._problem(replace(self.task, weight=self.task.weight.index_fill(0, held, 0)))), held)
             for held in folded_rows(self.task, self.ranks, self.request.seed, self._groups, self._folds)
         ]
         return Trials(paths, self.features, self.task, len(paths))
@@ -102,11 +104,14 @@ class Job:
         Returns the solutions in the user's columns."""
         if self._merged:
             solutions = [replace(one, weight=self._merged.expand(one.weight)) for one in solutions]
-        head, kind, priors = self.head, self.head.predictor_class, self.task.priors(self.ranks)
+        head, priors = self.head, training_priors(self.task, self.ranks)
         if self.problem.has_pinned_scores:
             names = range(head.num_classes) if self.request.class_names is None else self.request.class_names
-            named = listed([names[index] for index in kind.is_unfittable(priors).nonzero()[:, 0].tolist()])
-            message = f"{kind.plural} {kind.unfittable} in training: {named}."
+            named = listed([names[index] for index in is_unfittable(priors, head.multilabel).nonzero()[:, 0].tolist()])
+            message = (
+                f"{'labels always 0 or always 1' if head.multilabel else 'classes without rows'} in training: {named}."
+            )
+            solutions = [self._with_trainable_pins(one) for one in solutions]
             warnings.warn(f"{message} Their scores are pinned; the others are fitted as usual.", DataWarning, 3)
         for solution in solutions:
             if not solution.converged:
@@ -114,8 +119,16 @@ class Job:
         head.weight.copy_(solutions[-1].weight.to(head.weight.dtype))
         if head.bias is not None:
             head.bias.copy_(solutions[-1].bias.to(head.bias.dtype))
-        fitted_state(head).restart(priors)
+        head.record_fitted(priors=priors)
         return solutions
+
+    def _with_trainable_pins(self, solution: Solution) -> Solution:
+        """The solver's pins are too far out for gradient steps ever to bring back. A bias of ∓b adds at most exp(−b)
+        to the objective, so each is drawn in until they add a small share of the tolerance."""
+        is_pinned = solution.bias.abs() == PINNED_SCORE
+        allowed = _PINS_SHARE * self.request.tol * solution.objective / max(1, int(is_pinned.sum()))
+        size = -math.log(max(allowed, torch.finfo(torch.float32).tiny))
+        return replace(solution, bias=torch.where(is_pinned, max(1.0, size) * solution.bias.sign(), solution.bias))
 
     def _checked_validation(self) -> tuple[Matrix, Task] | None:
         validation = self.request.validation

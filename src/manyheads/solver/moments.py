@@ -19,7 +19,8 @@ class Moments(NamedTuple):
 def _pivot(sample: Tensor, ranks: Ranks) -> Tensor:
     """(D,): a point among the rows, which is the same on all ranks."""
     few = sample[:: max(1, len(sample) // PIVOT_ROWS)]
-    median = few.median(0).values.nan_to_num_(0, 0, 0) if len(sample) else sample.new_zeros(sample.shape[1])
+    # By sorting, since CUDA has no deterministic `median` along an axis.
+    median = few.sort(0).values[(len(few) - 1) // 2].nan_to_num(0, 0, 0) if len(few) else few.new_zeros(few.shape[1])
     ranks.sum(median)
     return median / ranks.total(len(sample) > 0)
 

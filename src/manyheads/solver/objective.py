@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from manyheads.devices import matmul_precision
 from manyheads.errors import InputError
-from manyheads.heads.base import PINNED_SCORE
+from manyheads.heads.fitted import PINNED_SCORE
 from manyheads.losses.protocol import SolvableLoss
 from manyheads.losses.tasks import Task
 from manyheads.matrix import Matrix, is_sparse, take_rows
@@ -26,6 +26,7 @@ from manyheads.ranks import Ranks
 from manyheads.solver.blocks import DenseBlock
 from manyheads.solver.loader import Loader
 from manyheads.solver.reader import Reader
+from manyheads.solver.targets import side_weights, task_of_scores
 
 _PART_WEIGHTS, _FEWEST_IN_A_PART = 2**19, 16  # the weights that stay in the cache, and the fewest scores
 _ROUNDING_STEPS = 64
@@ -97,11 +98,11 @@ class Objective:
             return []
         order = self.target_share.argsort(descending=True, stable=True)
         parts = [order[run].sort().values for run in slices(self.num_scores, most)]
-        return [] if self.task.of_scores(parts[0]) is None else parts
+        return [] if task_of_scores(self.task, parts[0]) is None else parts
 
     def part(self, indices: Tensor) -> "Objective":
         part = copy.copy(self)
-        part.task, part.reader = cast(Task, self.task.of_scores(indices)), copy.copy(self.reader)
+        part.task, part.reader = cast(Task, task_of_scores(self.task, indices)), copy.copy(self.reader)
         part.loss, part.passes = cast(SolvableLoss, part.task.loss), 0
         part.num_scores = part.groups = len(indices)
         part._plan_blocks()
@@ -197,14 +198,14 @@ class Objective:
         if self._is_unweighted:
             return task
         weight = task.weight.double()
-        return task.reweighted(weight * (self.rows / self.ranks.total(weight.sum())))
+        return replace(task, weight=weight * (self.rows / self.ranks.total(weight.sum())))
 
     def _plan_blocks(self) -> None:
         self._blocks = Loader(self.reader, self.task, self.budget, self._is_unweighted)
 
     def _pin_scores(self) -> None:
         """Find the scores that every row pulls one way. They have no finite best bias, and are left out of the fit."""
-        high, low = sides = self.task.side_weights(self.num_scores)
+        high, low = sides = side_weights(self.task, self.num_scores)
         self.ranks.sum(sides)
         pinned = ((high == 0) | (low == 0)) & self.has_bias
         self.pinned, self.free = pinned.nonzero()[:, 0], ~pinned

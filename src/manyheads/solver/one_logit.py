@@ -3,13 +3,10 @@
 At the optimum the two weight vectors are opposite, so each is half of the regression's, under half the penalty.
 """
 
-from typing import cast
-
 import torch
 from torch import Tensor
 
-from manyheads.heads.base import PINNED_SCORE
-from manyheads.losses.protocol import SolvableLoss
+from manyheads.heads.fitted import PINNED_SCORE
 from manyheads.losses.rules import BinaryCrossEntropy, CrossEntropy
 from manyheads.losses.tasks import Task
 from manyheads.matrix import Rows, take_rows
@@ -22,13 +19,8 @@ class OneLogitTask(Task):
     def width(self) -> int:
         return 1
 
-    def loss_target(self, rows: Rows) -> Tensor:
+    def compact_target(self, rows: Rows) -> Tensor:
         return take_rows(self.target, rows)[:, None].float()
-
-    def side_weights(self, num_scores: int) -> Tensor:
-        """All rows of a class ask the same, so each class is counted as one row."""
-        totals = self.class_totals()
-        return torch.stack(cast(SolvableLoss, self.loss).target_weights(totals.new_tensor([[0], [1]]), totals, 1))
 
 
 def as_one_logit(task: Task) -> Task | None:

@@ -115,7 +115,7 @@ class Reader:
         for run in slices(len(self.features), rows_within(entries, self.features.row_entries)):
             block = uploaded(self.features.take(run), self.device)
             counts += block.col_indices().bincount(minlength=len(counts))
-            squares += block.col_indices().bincount(block.values().double().square(), len(counts))
+            squares.index_add_(0, block.col_indices(), block.values().double().square())
         self._ranks.sum(counts, squares)
         rows = self._ranks.total(len(self.features))
         self._mean_squares = squares.nan_to_num_(0) / rows

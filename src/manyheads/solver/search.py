@@ -10,6 +10,7 @@ from torch import Tensor
 from manyheads.folds import assign_folds, default_folds
 from manyheads.heads import Head
 from manyheads.heads.fitted import Calibration
+from manyheads.heads.scoring import Scoring, block_rows
 from manyheads.losses.affine import affine
 from manyheads.losses.tasks import Task
 from manyheads.matrix import Matrix
@@ -18,6 +19,7 @@ from manyheads.scored import LARGEST_LOG_LOSS, Scored, ScoredRows, is_unseen
 from manyheads.solver.directions import Directions, variance_of_small_axes
 from manyheads.solver.objective import Objective
 from manyheads.solver.path import RegularizationPath, Solution
+from manyheads.solver.targets import strata_of
 
 _STEP, _MOST_STEPS = 10, 40
 _PATIENCE = 2  # steps with a level loss
@@ -51,7 +53,7 @@ class Trials:
 def folded_rows(task: Task, ranks: Ranks, seed: int, groups: Tensor | None, folds: int | Tensor | None) -> list[Tensor]:
     """The rows that each fit holds out. `folds` is their number, or each row's fold."""
     counted = task.weight.nonzero()[:, 0]
-    strata, groups = task.strata()[counted], None if groups is None else groups[counted.cpu()]
+    strata, groups = strata_of(task)[counted], None if groups is None else groups[counted.cpu()]
     sizes = strata.bincount(minlength=task.num_classes + 1)
     ranks.sum(sizes)
     if isinstance(folds, Tensor):
@@ -108,7 +110,15 @@ class _PenaltySearch:
             (partial(affine, weight=one.weight, bias=one.bias.to(one.weight)), rows)
             for one, (_, rows) in zip(solutions, trials.paths, strict=True)
         ]
-        scored = ScoredRows(self._head, trials.features, trials.task, parts)
+        scoring = Scoring(
+            self._head,
+            trials.features,
+            parts[0][0],
+            block_rows(self._head),
+            trials.task.weight.device,
+            (len(trials.task),),
+        )
+        scored = ScoredRows(scoring, trials.task, parts)
         loss = self._log_loss(scored)
         if not self.losses or loss < self._least:
             self.best, self.held_out = solutions, scored

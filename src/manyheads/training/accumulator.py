@@ -9,12 +9,9 @@ from torchmetrics import SumMetric
 from manyheads.devices import float64_device
 from manyheads.heads.base import Head
 from manyheads.heads.linear import first_parameter
-from manyheads.heads.scoring import block_rows
 from manyheads.losses.tasks import Task
-from manyheads.matrix import Matrix
-from manyheads.memory import slices, upcast
 from manyheads.metrics.measure import metrics_for
-from manyheads.scored import LARGEST_LOG_LOSS, ScoredBlock
+from manyheads.scored import LARGEST_LOG_LOSS, ScoredBlock, with_float64
 
 
 class MetricAccumulator:
@@ -32,16 +29,14 @@ class MetricAccumulator:
 
     def add(self, head: Head, features: Tensor, task: Task) -> None:
         """The `head` that scores these rows may be a copy of the one that reads the scores."""
-        task = task.with_float64()
+        task = with_float64(task)
         counted = task.weight.view(features.shape[:-1]).clone()
         if self._rows_left is not None:
             counted[max(0, self._rows_left) :] = 0
             self._rows_left -= len(counted)
-        matrix, all_rows = Matrix.of(features), counted.view(-1).nonzero()[:, 0]
-        for run in slices(len(all_rows), block_rows(head)) or [slice(0, 0)]:
-            rows = all_rows[run]
-            scores = upcast(head(matrix.take(rows))).to(rows.device)
-            self._add_scored(ScoredBlock(rows, scores, task.dense_target(rows), task.weight[rows], task.label_weight))
+        # A model that has diverged is measured all the same, and its loss of NaN tells of it.
+        for rows, scores in head.scoring(features).blocks(counted.view(-1).nonzero()[:, 0], check=False):
+            self._add_scored(ScoredBlock.of(task, rows, scores))
 
     def _add_scored(self, block: ScoredBlock) -> None:
         self.metrics.update(self._predictor, block.scores, block.target)

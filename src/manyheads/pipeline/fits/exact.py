@@ -11,7 +11,6 @@ from manyheads.data.dataset import Split
 from manyheads.data.splits import Splits
 from manyheads.errors import DataWarning
 from manyheads.folds import NEVER_HELD_OUT
-from manyheads.heads.calibrated import fitted_state
 from manyheads.losses.targets import LossOptions
 from manyheads.memory import MIB
 from manyheads.model import Model
@@ -94,7 +93,7 @@ def _fit_in_blocks(
     result, priors = fit_scaled(scales, None), model.head.priors
     with torch.no_grad():
         model.head.weight.mul_(scale_of_each_feature(model.inputs, scales).to(model.head.weight))
-    fitted_state(model.head).restart(priors)
+    model.head.record_fitted(priors=priors)
     return result, scales
 
 

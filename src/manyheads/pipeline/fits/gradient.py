@@ -17,7 +17,6 @@ from manyheads.atomic import writing
 from manyheads.backbones import BACKBONES
 from manyheads.data.dataset import Split
 from manyheads.errors import InputError
-from manyheads.heads.calibrated import fitted_state
 from manyheads.heads.linear import first_parameter
 from manyheads.losses.targets import LossOptions
 from manyheads.model import Model
@@ -28,6 +27,7 @@ from manyheads.pipeline.result import RunContext
 from manyheads.pipeline.settings import Node, SGDSettings, TrainSettings
 from manyheads.progress import Lines, Reporter
 from manyheads.ranks import Ranks
+from manyheads.solver.targets import training_priors
 from manyheads.training import ClassifierModule
 from manyheads.training.batches import epoch_seed
 
@@ -84,7 +84,7 @@ def run_trainer(
 
 def record_priors(model: Model, train: Split, options: LossOptions) -> None:
     task = model.head.task(train.target, (len(train),), **options | {"sample_weight": train.weight})
-    fitted_state(model.head).restart(task.priors(Ranks()))
+    model.head.record_fitted(priors=training_priors(task, Ranks()))
 
 
 def _trainer(

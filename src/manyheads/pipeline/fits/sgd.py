@@ -58,8 +58,8 @@ def _out_of_fold(model: Model, module: CrossValidatedModule, splits: Splits, opt
     assert folds is not None
     task = model.head.task(splits.train.target, (len(features),), **options | {"sample_weight": splits.train.weight})
     copies = [Model(one.head, model.classes, backbone=one.backbone) for one in module.copies]
-    parts = [(one.scorer(features), (folds == fold).nonzero()[:, 0]) for fold, one in enumerate(copies)]
-    return ScoredRows(model.head, features, task, parts, model.block_rows, first_parameter(model.head).device)
+    parts = [(one.encoded_scoring(features).score, (folds == fold).nonzero()[:, 0]) for fold, one in enumerate(copies)]
+    return ScoredRows(model.encoded_scoring(features), task, parts)
 
 
 def _default_rate(model: Model) -> float:
