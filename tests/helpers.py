@@ -126,6 +126,18 @@ class Watch(TorchDispatchMode):
         return result
 
 
+class Operators(TorchDispatchMode):
+    """Records the name of each operator that is no view."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.names += [] if function.is_view else [function.overloadpacket.__name__]
+        return function(*args, **(kwargs or {}))
+
+
 def write_digits(folder, zipped=False):
     """IDX files under MNIST's names: 200 noisy 12 × 12 images in which digit d lights row d."""
     digits = (torch.arange(200) % 10).byte()

@@ -2,8 +2,8 @@
 
 The arithmetic is the CPU's. A flag on a tensor's storage says that it lies on the device, so the package takes its
 device branches. What a real device would refuse raises: operands from both sides, `.numpy()`, a generator of the other
-side, and on MPS, float64. Launches, waits and uploaded bytes are counted. Real kernels, streams, autocast and time
-are not.
+side, a kernel that is not deterministic where that is asked for, and on MPS, float64. Launches, waits and uploaded
+bytes are counted. Real kernels, streams, autocast and time are not.
 """
 
 from contextlib import ExitStack
@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")  # whose indices may lie on the host
-_WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "allclose")
+_WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "allclose", "_linalg_check_errors")
 _NO_LAUNCH = ("_local_scalar_dense", "_unsafe_view", "lift_fresh")
 
 
@@ -141,6 +141,8 @@ class _Kernels(TorchDispatchMode):
             pretend.launches += not (function.is_view or "empty" in name or name in _NO_LAUNCH)
             is_masked = name in _INDEXING and any(one.dtype == torch.bool for one in _tensors(args[1]))
             pretend.waits += is_masked or name in _WAITING
+            if torch.are_deterministic_algorithms_enabled() and _is_not_deterministic(name, args):
+                raise RuntimeError(f"{name} has no deterministic kernel on CUDA")
             if name == "copy_":
                 return function(*args, **kwargs)
             if not is_new:
@@ -148,6 +150,12 @@ class _Kernels(TorchDispatchMode):
             result = function(*args, **kwargs)
             pretend.claim(result)
             return result
+
+
+def _is_not_deterministic(name, args):
+    if name in ("median", "nanmedian", "bincount"):  # along an axis, or with weights
+        return len(args) > 1 and args[1] is not None
+    return name in ("kthvalue", "histc", "put_", "nll_loss2d_forward")
 
 
 def _check_operands(name, args, kwargs):

@@ -1,6 +1,7 @@
 """The branches for a GPU and for Apple's MPS, on the pretend device. Each result is held to the CPU's."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -9,7 +10,11 @@ from pretend_device import PretendDevice
 from reference import outlier_problem
 
 import manyheads as mh
+from manyheads.devices import matmul_precision
 from manyheads.estimator import HeadClassifier
+from manyheads.heads import HEADS
+from manyheads.metrics.measure import measure
+from manyheads.scored import score_rows
 from manyheads.solver import blocks, objective
 from manyheads.solver.targets import class_totals
 from manyheads.training.accumulator import MetricAccumulator
@@ -135,6 +140,123 @@ def test_a_fit_leaves_an_inherited_precision_inherited():
         torch.backends.fp32_precision = "none"
 
 
+def test_threads_that_overlap_leave_the_precision_as_it_was():
+    entered, left, seen = threading.Event(), threading.Event(), []
+
+    def second():
+        with matmul_precision("ieee"), matmul_precision("tf32"):
+            seen.append(torch.backends.cuda.matmul.fp32_precision)
+            entered.set()
+            left.wait()
+            seen.append(torch.backends.cuda.matmul.fp32_precision)
+
+    before, thread = torch.backends.cuda.matmul.fp32_precision, threading.Thread(target=second)
+    with matmul_precision("ieee"):
+        thread.start()
+        entered.wait()
+    left.set()
+    thread.join()
+    assert (*seen, torch.backends.cuda.matmul.fp32_precision) == ("ieee", "tf32", before)
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+@pytest.mark.parametrize("method", mh.METHODS)
+def test_a_fit_and_its_decisions_under_deterministic_algorithms(method, is_sparse, monkeypatch):
+    monkeypatch.setattr("manyheads.solver.problem._SMALL_ENTRIES", 0)
+    features, target = blobs(600, 10, 4, multilabel=method == "multilabel")
+    features = features.relu().to_sparse_csr() if is_sparse else features
+    torch.use_deterministic_algorithms(True)
+    try:
+        with PretendDevice("cuda"):
+            head = mh.METHODS[method](10, 4, device="cuda")
+            assert mh.fit(head, features, target, l2=[0.1, 0.01]).converged
+            mh.calibrate(head, features, target)
+            (mh.tune_thresholds if head.multilabel else mh.conformalize)(head, features, target)
+            assert measure(head, score_rows(head.scoring(features, target)), None, None).figures["accuracy"] > 0.3
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_the_dense_route_and_predictions_never_wait(name):
+    with PretendDevice("cuda") as gpu:
+        head, teacher = HEADS[name](5, 4, device="cuda"), HEADS[name](5, 4, device="cuda")
+        features, target = (part.cuda() for part in blobs(multilabel=head.multilabel))
+        weight, by_class = torch.rand(200, device="cuda"), torch.rand(4, device="cuda")
+        targets = [target, target.long().masked_fill(torch.rand(target.shape, device="cuda") < 0.3, -100)]
+        if head.multilabel:
+            targets += [target.float(), mh.LabelIndices(torch.randint(-1, 4, (200, 2), device="cuda"))]
+        elif name in ("softmax", "ovr"):
+            targets.append(torch.rand(200, 4, device="cuda"))
+        head.temperature = 2.0
+        if not head.multilabel:
+            mh.conformalize(head, features, target)
+        head.predict(features)  # which checks the weights, once
+        gpu.waits = 0
+        for own in targets:
+            for options in (
+                {},
+                {"sample_weight": weight},
+                {"pos_weight" if head.multilabel else "class_weight": by_class},
+            ):
+                head.loss(features, own, label_smoothing=0.1, **options).backward()
+            head.loss_from_logits(head(features), own, denominator=7).backward()
+            head.log_prob(features, own).sum().backward()
+        head.kl_div(features, teacher, features, sample_weight=weight).backward()
+        for head.memory_budget in (None, 2000):
+            for predict in (head.predict, head.predict_proba, head.predict if head.multilabel else head.predict_set):
+                predict(features)
+            head.predict_top_k(features, 2)
+        assert gpu.waits == 0
+
+
+def test_the_ordinary_loss_takes_few_launches():
+    """To torch's three, one finds the ignored rows, two keep any NaN of theirs out, and three make the mean."""
+    with PretendDevice("cuda") as gpu:
+        head, (features, target) = mh.SoftmaxHead(5, 4, device="cuda"), (part.cuda() for part in blobs())
+        gpu.launches = 0
+        head.loss(features, target)
+        assert gpu.launches <= 9
+
+
+@pytest.mark.parametrize("budget", [None, 2000])
+@pytest.mark.parametrize("method", mh.METHODS)
+def test_a_bad_target_or_weight_fails_on_the_device(method, budget):
+    with PretendDevice("cuda"):
+        head = mh.METHODS[method](5, 4, device="cuda", memory_budget=budget)
+        features, target = (part.cuda() for part in blobs(multilabel=head.multilabel))
+        for wrong in (7, -1):
+            with pytest.raises((RuntimeError, IndexError), match="out of"):
+                head.loss(features, torch.full_like(target, wrong, dtype=torch.long))
+        with pytest.raises(mh.InputError, match="target holds 7"):  # a fit waits for the device anyway
+            mh.fit(head, features, torch.full_like(target, 7, dtype=torch.long))
+        head.weight.data[0, 0] = torch.nan
+        with pytest.raises(RuntimeError, match="scores hold NaN"):
+            head.predict(features)
+
+
+@pytest.mark.parametrize("is_weighted", [False, True])
+@pytest.mark.parametrize("form", ["indices", "sparse", "classes"])
+def test_the_bounded_loss_waits_once(form, is_weighted):
+    head = (mh.SoftmaxHead if form == "classes" else mh.MultiLabelHead)(5, 300, memory_budget=40_000)
+    features, indices = torch.randn(400, 5), torch.randint(-100, 300, (400, 3))
+    table = torch.zeros(400, 301, dtype=torch.bool).scatter(1, indices.clamp(min=-1) + 1, True)[:, 1:]
+    weight = torch.rand(400).round() if is_weighted else None
+    expected = loss_and_gradients(
+        head, features, table if head.multilabel else indices[:, 0].abs(), sample_weight=weight
+    )
+    with PretendDevice("cuda") as gpu:
+        targets = {"indices": mh.LabelIndices(indices.cuda()), "sparse": table.to_sparse_csr().cuda()}
+        target, head, features = targets.get(form, indices[:, 0].abs().cuda()), head.to("cuda"), features.cuda()
+        weight = weight.cuda() if is_weighted else None
+        gpu.waits = 0
+        head.loss(features, target, sample_weight=weight).backward()
+        assert gpu.waits == 1
+        there = loss_and_gradients(head, features, target, sample_weight=weight)
+    for one, other in zip(there, expected, strict=True):
+        torch.testing.assert_close(one, other, rtol=1e-4, atol=1e-3)
+
+
 def loss_and_gradients(head, features, target, **options):
     features = features.clone().requires_grad_()
     loss = head.loss(features, target, **options)
@@ -161,7 +283,8 @@ def test_the_bounded_loss(method, kind, reduction):
 def test_one_vs_one_takes_few_launches():
     features, target = blobs(2000, 64, 100)
     with PretendDevice("cuda") as gpu:
-        head, features, target = mh.OneVsOneHead(64, 100, device="cuda"), features.cuda(), target.cuda()
+        head = mh.OneVsOneHead(64, 100, device="cuda", memory_budget=2**26)  # too small for all pairs
+        features, target = features.cuda(), target.cuda()
         gpu.launches = 0
         head.loss(features.requires_grad_(), target).backward()
         assert gpu.launches < 150

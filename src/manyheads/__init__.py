@@ -12,7 +12,7 @@ def __getattr__(name: str) -> Any:
     if name == "__all__" or not name.startswith("_"):
         api = import_module("manyheads.api")
         if name in (*api.__all__, "__all__"):
-            return getattr(api, name)
+            return globals().setdefault(name, getattr(api, name))
     raise AttributeError(f"module 'manyheads' has no attribute {name!r}")
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from manyheads.errors import InputError
 from manyheads.memory import rows_within, slices
 
 Rows = slice | Tensor
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _CHECKED_AT_ONCE = 2**22  # entries
 
 # torch announces, once a process, that its CSR tensors are in beta. That is nothing a user can act on.
@@ -55,6 +56,11 @@ def as_csr(features: Tensor) -> Tensor:
 
 def is_sparse(tensor: Tensor) -> bool:
     return tensor.layout != torch.strided
+
+
+def is_plain(tensor: Any) -> TypeGuard[Tensor]:
+    """Whether it is dense, and of no subclass that could change what an operator does, as sharding does."""
+    return type(tensor) in _PLAIN_TYPES and tensor.layout == torch.strided
 
 
 def as_dense(tensor: Tensor) -> Tensor:

@@ -13,10 +13,10 @@ ALIGNED_ENTRIES = 8  # which are 16 bytes in half precision
 _GPU_TILE = 128
 
 
-def score_budget(device: torch.device, chosen: int | None = None) -> int:
+def score_budget(weight: torch.Tensor, chosen: int | None = None) -> int:
     """Bytes of scores that a head may hold. A GPU needs taller blocks to keep its products efficient."""
     if chosen is None:
-        return 128 * MIB if device.type == "cpu" else 1024 * MIB
+        return 128 * MIB if weight.is_cpu else 1024 * MIB
     return checked_budget(chosen)
 
 

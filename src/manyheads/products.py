@@ -8,10 +8,11 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import functional
 
-from manyheads.matrix import csr
+from manyheads.matrix import csr, is_plain
 from manyheads.memory import empty_table
 from manyheads.tracing import is_eager
 
@@ -35,7 +36,7 @@ _IS_AMD_WITH_AVX512 = (
 
 def linear(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`torch.nn.functional.linear` for dense features, with all of its derivatives."""
-    if not is_eager():
+    if is_compiling() or features.numel() * weight.shape[0] < _RECURRING_BATCH or not is_eager():
         return functional.linear(features, weight, bias)
     if features.ndim > 2 and _is_a_feature_map(features, weight):
         return _linear_of_a_feature_map(features, weight, bias)
@@ -120,7 +121,7 @@ def sparse_transpose(table: Tensor) -> Tensor:
 
 def _is_a_feature_map(features: Tensor, weight: Tensor) -> bool:
     """Whether the features are a view of (B, D, ...), with more channels and more pixels than there are scores."""
-    if features.stride(-1) == 1 or not (_is_plain(features) and _is_plain(weight)):
+    if features.stride(-1) == 1 or not (is_plain(features) and is_plain(weight)):
         return False
     has_few_scores = len(weight) <= min(features.shape[-1], features.shape[1:-1].numel())
     return has_few_scores and features.movedim(-1, 1).is_contiguous()
@@ -207,12 +208,8 @@ def _suits_a_pass(left: Tensor, right: Tensor) -> bool:
     return is_large and right.numel() > 0 and _can_use_onednn(left, right) and _has_no_gaps(right)
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-
-
 def _is_plain_float32(tensor: Tensor) -> bool:
-    return _is_plain(tensor) and tensor.is_cpu and tensor.dtype == torch.float32
+    return is_plain(tensor) and tensor.is_cpu and tensor.dtype == torch.float32
 
 
 def _is_bias_for(weight: Tensor, bias: Tensor | None) -> bool:
@@ -234,6 +231,6 @@ def _accumulates_in_float32(device: torch.device, dtype: torch.dtype) -> bool:
     half, total = torch.zeros(8, 8, dtype=dtype, device=device), torch.zeros(8, 8, dtype=torch.float32, device=device)
     try:
         torch.addmm(total, half, half, out_dtype=torch.float32, out=total)
-    except RuntimeError:
+    except (RuntimeError, TypeError):
         return False
     return True

@@ -3,30 +3,29 @@ not wait for a GPU."""
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from manyheads.errors import InputError
 
-
-def in_transform() -> bool:
-    """Whether `vmap`, `grad` or another transform of `torch.func` is running."""
-    return torch._C._are_functorch_transforms_active()
+# Whether `vmap`, `grad` or another transform of `torch.func` is running.
+in_transform = torch._C._are_functorch_transforms_active
 
 
 def is_eager(gradient: Tensor | None = None) -> bool:
     """Whether each operator just runs: nothing is traced or transformed, and the `gradient` is no hidden batch."""
-    if torch.compiler.is_compiling() or in_transform() or torch.jit.is_tracing():
+    if is_compiling() or in_transform() or torch.jit.is_tracing():
         return False
     return gradient is None or not torch._C._functorch.is_legacy_batchedtensor(gradient)
 
 
 def has_values(tensor: Tensor) -> bool:
     """False while a graph is traced, and on the meta device."""
-    return not (torch.compiler.is_compiling() or tensor.is_meta)
+    return not (is_compiling() or tensor.is_meta)
 
 
 def can_inspect(tensor: Tensor) -> bool:
     """Whether the values may steer Python code. Under `vmap` they may not, since each member has its own."""
-    return has_values(tensor) and not in_transform()
+    return not (is_compiling() or tensor.is_meta or in_transform())
 
 
 def can_read(tensor: Tensor) -> bool:
@@ -53,7 +52,7 @@ def require(condition: Tensor | bool, message: str, may_wait: bool = True) -> No
     if isinstance(condition, bool):
         if not condition:
             raise InputError(message)
-    elif torch.compiler.is_compiling():
+    elif is_compiling():
         torch._assert_async(condition.all(), message)
     elif condition.is_cuda and not may_wait:
         torch._assert_async(torch.func.debug_unwrap(condition).all(), message)

@@ -170,3 +170,29 @@ def test_it_compiles_whole(settings):
             near(one, other, 1e-6)
     with pytest.raises(RuntimeError, match="NaN"):
         compiled(logits * torch.nan)
+
+
+def test_a_row_that_cannot_have_an_entropy_gets_its_nearest():
+    logits = torch.randn(4, 50).bfloat16()
+    logits[0, 1:], logits[1, :8], logits[2, 2:] = -math.inf, 5, -math.inf
+    probs = mh.token_probs(logits, mh.temperature_for(logits, entropy_bits=2))
+    near(entropy_bits(probs), [0, 3, 1, 2])
+    logits[1] = 1
+    probs = mh.token_probs(logits, mh.temperature_for(logits, min_probability=0.01))
+    near(probs.masked_fill(logits == -math.inf, 1).amin(-1), [1, 0.02, 0.01, 0.01], 1e-5)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_top_k_keeps_what_a_stable_sort_puts_first(seed, device):
+    torch.manual_seed(seed)
+    width, k = [7, 300, 5121, 70_001, 20_480][seed % 5], [1, 2, 20][seed % 3]
+    logits = torch.randn(2, 2, width, device=device).mul(10 ** (seed % 4)).round()
+    logits[0, 0, 3:], logits[1, 1, -1] = -math.inf, 1e4
+    order = logits.argsort(descending=True, stable=True)[..., :k]
+    is_kept = torch.zeros_like(logits, dtype=torch.bool).scatter(-1, order, True) & logits.isfinite()
+    for top_k in (k, torch.full((2, 2), k)):
+        assert torch.equal(mh.token_probs(logits, math.inf, top_k=top_k) > 0, is_kept)
+    assert is_kept.gather(-1, mh.sample(logits, math.inf, top_k=k)[..., None]).all()
+    logits[0, 1, width // 2] = math.nan
+    with pytest.raises(mh.InputError, match="row 1 hold NaN"):
+        mh.sample(logits, top_k=k)

@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 
 import numpy as np
@@ -301,6 +302,30 @@ def test_a_class_with_no_rows_is_pinned(method, l2):
     assert probs[:, 1].max() <= (0.01 if method == "ovo" else 0)  # coupling leaves even a sure loser a little
     near(probs[:, [0, 2, 3]] / (1 - probs[:, 1:2]), without.predict_proba(features), 1e-4)
     assert (head.predict(100 * features) != 1).all()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_pinned_classes_are_never_predicted_until_training_teaches_them(method, tmp_path):
+    features, classes = blobs(600, 16, 6, distance=2)
+    head, is_old = mh.METHODS[method](16, 6), classes < 4
+    target = torch.eye(6)[classes] if head.multilabel else classes
+    with pytest.warns(mh.DataWarning, match="in training: 4, 5"):
+        result = mh.fit(head, features[is_old], target[is_old], l2=1e-3)
+    reached = head.loss(features[is_old], target[is_old]) + 1e-3 / 2 * head.weight.square().sum()
+    assert reached.item() == pytest.approx(result.objective, rel=2e-5)
+    mh.Model(head, "abcdef").save(tmp_path / "model")
+    hot = copy.deepcopy(head)
+    hot.temperature = 100.0
+    for one in (head, mh.load(tmp_path / "model").head, hot):
+        rows = torch.cat([features, 100 * torch.randn(500, 16)])
+        assert not one.predict_proba(rows)[:, 4:].any()
+        assert not (one.predict(rows)[:, 4:] if head.multilabel else one.predict(rows) >= 4).any()
+    optimizer = torch.optim.Adam(head.parameters(), lr=0.01)
+    for _ in range(500):
+        optimizer.zero_grad()
+        head.loss(features, target).backward()
+        optimizer.step()
+    assert (head.predict(features) == target).float().mean() > 0.99
 
 
 def test_constant_labels_are_pinned():

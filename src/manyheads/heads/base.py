@@ -26,21 +26,19 @@ from manyheads.heads.routes import (
     Reduction,
     RowValues,
     TaskReader,
-    builtin_loss,
     check_reduction,
-    dense_logits,
-    has_rows_worth_dropping,
     logit_values,
+    ordinary_loss,
     row_values,
 )
 from manyheads.heads.scoring import Scoring, read_scores, scoring_of
-from manyheads.heads.sharding import is_sharded
-from manyheads.losses.builtin import BuiltinLoss
+from manyheads.losses.builtin import builtin_loss
 from manyheads.losses.statistics import Statistics
 from manyheads.losses.targets import IGNORE_INDEX, LossOptions, Route, TargetReader, check_option_names
 from manyheads.losses.tasks import Task
 from manyheads.matrix import as_tensor
 from manyheads.memory import at_least_float32
+from manyheads.tracing import can_inspect
 
 _READING_TABLES = 4  # of the size of the scores, on the way to probabilities
 
@@ -239,16 +237,14 @@ class Head(CalibratedLinear, ABC):
             "label_smoothing": label_smoothing,
             "ignore_index": ignore_index,
         }
-        features = checked_features(features, self.in_features)
-        shape = features.shape[:-1]
-        is_small = self._takes_dense_route(shape.numel()) and not is_sharded(first_parameter(self))
-        builtin = self._builtin_loss(target, self._reader(shape, options, "dense")) if is_small and not z_loss else None
-        if builtin is not None and not has_rows_worth_dropping(self, builtin.is_counted):
-            return builtin_loss(builtin, dense_logits(self, features, builtin.is_counted), reduction, denominator)
+        if not z_loss and (loss := ordinary_loss(self, features, target, options, reduction, denominator)) is not None:
+            return loss
 
         def read_task(shape: torch.Size, route: Route) -> Task:
             return self._task(target, self._reader(shape, options, route), z_loss)
 
+        features = checked_features(features, self.in_features)
+        is_small = self._takes_dense_route(features)
         return row_values(self, features, read_task, is_small, reduction != "none").reduced(reduction, denominator)
 
     def loss_from_logits(
@@ -280,9 +276,13 @@ class Head(CalibratedLinear, ABC):
                 f"logits have shape {tuple(logits.shape)}; give this head's {self.out_features} for each row, in the "
                 "last axis. For features, call head.loss."
             )
+        if (
+            not z_loss
+            and can_inspect(logits)
+            and (builtin := builtin_loss(self, target, logits.shape, logits, options))
+        ):
+            return builtin.of(logits, reduction, denominator)
         reader = TargetReader(logits.shape[:-1], self.num_classes, logits.device, options, "dense")
-        if not z_loss and (builtin := self._builtin_loss(target, reader)) is not None:
-            return builtin_loss(builtin, logits, reduction, denominator)
         return logit_values(self._task(target, reader, z_loss), logits).reduced(reduction, denominator)
 
     def task(self, target: Any, shape: tuple[int, ...], **options: Unpack[LossOptions]) -> Task:
@@ -453,12 +453,8 @@ class Head(CalibratedLinear, ABC):
 
     # What a built-in head may change.
 
-    def _builtin_loss(self, target: Any, reader: TargetReader) -> BuiltinLoss | None:
-        """torch's own, where it is known to equal the loss that `read_target` chooses."""
-        return None
-
-    def _takes_dense_route(self, rows: int) -> bool:
-        return fits_whole(self, rows)
+    def _takes_dense_route(self, features: Tensor) -> bool:
+        return fits_whole(self, features.shape[:-1].numel(), features)
 
     def _with_z_loss(self, task: Task, strength: float) -> Task:
         raise InputError(
@@ -476,9 +472,6 @@ class Head(CalibratedLinear, ABC):
     def _own_head(self) -> "Head":
         """A `Model` has this method too, and a wrapper such as that of `torch.compile` passes it on."""
         return self
-
-    def _reads_target_as(self, kind: "type[Head]") -> bool:
-        return type(self).read_target is kind.read_target and "read_target" not in vars(self)
 
     def _reader(self, shape: tuple[int, ...], options: LossOptions, route: Route | None) -> TargetReader:
         return TargetReader(shape, self.num_classes, first_parameter(self).device, options, route)

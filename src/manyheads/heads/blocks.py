@@ -8,7 +8,7 @@ from manyheads.errors import InputError
 from manyheads.heads.linear import HeadLinear, first_parameter, why_not_fusable
 from manyheads.losses.replay import Replay
 from manyheads.matrix import as_csr, is_sparse
-from manyheads.memory import at_least_float32, score_budget
+from manyheads.memory import score_budget
 
 # Tables of the size of the scores that autograd holds at once: the scores, one made from them, and a gradient.
 _DENSE_TABLES = 3
@@ -17,15 +17,24 @@ _ROUNDING_STEPS = 8
 
 
 def table_bytes(head: HeadLinear, rows: int) -> int:
-    return rows * head.out_features * at_least_float32(first_parameter(head).dtype).itemsize
+    return rows * head.out_features * max(4, first_parameter(head).dtype.itemsize)
 
 
 def budget_of(head: HeadLinear) -> int:
-    return score_budget(first_parameter(head).device, head.memory_budget)
+    return score_budget(first_parameter(head), head.memory_budget)
 
 
-def fits_whole(head: HeadLinear, rows: int) -> bool:
-    return _DENSE_TABLES * table_bytes(head, rows) <= budget_of(head)
+def fits_whole(head: HeadLinear, rows: int, features: Tensor | None = None) -> bool:
+    return has_room(rows * head.out_features, first_parameter(head), head.memory_budget, features)
+
+
+def has_room(scores: int, weight: Tensor, budget: int | None, features: Tensor | None) -> bool:
+    """Whether plain autograd can hold so many scores of this weight, which it takes in float32 at least. Blocks of a
+    feature map would take a copy of it, so its scores may have that room too."""
+    room = score_budget(weight, budget)
+    if features is not None and features.ndim > 2 and not is_sparse(features) and features.stride(-1) != 1:
+        room += features.numel() * features.dtype.itemsize
+    return _DENSE_TABLES * scores * max(4, weight.dtype.itemsize) <= room
 
 
 def flat(features: Tensor) -> Tensor:

@@ -118,9 +118,9 @@ class HeadLinear(nn.Linear):
 
     def _size(self, axis: int, declared: int) -> int:
         """A parametrized weight is costly to make and a flattened one has no axes, so those go by what was declared."""
-        owner: Any = self._modules.get(WRAPPED, self)
-        if (weight := owner._parameters.get("weight")) is None:
-            weight = vars(owner).get("weight")
+        if (weight := self._parameters.get("weight")) is None:
+            owner: Any = self._modules.get(WRAPPED, self)
+            weight = owner._parameters.get("weight", vars(owner).get("weight"))
         return weight.shape[axis] if weight is not None and weight.ndim == 2 else declared
 
 

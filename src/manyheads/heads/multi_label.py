@@ -41,11 +41,9 @@ class MultiLabelHead(Head):
         """
         return self._editable("thresholds")
 
+    @builtin.equals(builtin.binary_cross_entropy)
     def read_target(self, target: Any, reader: TargetReader) -> Task:
         reader.refuse("class_weight", "a multi-label row has no single class; use pos_weight or sample_weight.")
         table, weight, crisp = reader.labels(target)
         loss = BinaryCrossEntropy(reader.smoothing(), pos_weight=reader.pos_weight(), crisp=crisp)
         return LabelTask(loss, table, weight, self.num_classes)
-
-    def _builtin_loss(self, target: Any, reader: TargetReader) -> builtin.BuiltinLoss | None:
-        return builtin.binary_cross_entropy(target, reader) if self._reads_target_as(MultiLabelHead) else None

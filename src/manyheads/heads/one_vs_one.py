@@ -143,8 +143,8 @@ class OneVsOneHead(MultiClassHead):
     def _bytes_per_row(self) -> int:
         return _COUPLING_TABLES * self.num_classes**2 * torch.float64.itemsize
 
-    def _takes_dense_route(self, rows: int) -> bool:
+    def _takes_dense_route(self, features: Tensor) -> bool:
         """The dense route scores every pair, which pays only while that is less work than grouping the rows. To
         group them, CUDA would have to be waited for."""
-        cheap = rows * self.out_features * self.in_features <= _COST_OF_A_GROUP * self.num_classes
-        return (cheap or not can_read(first_parameter(self))) and super()._takes_dense_route(rows)
+        cheap = features.numel() * self.out_features <= _COST_OF_A_GROUP * self.num_classes
+        return (cheap or not can_read(first_parameter(self))) and super()._takes_dense_route(features)

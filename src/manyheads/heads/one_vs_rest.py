@@ -28,6 +28,7 @@ class OneVsRestHead(MultiClassHead):
         >>> head.loss(features, torch.randint(5, (8,))).backward()
     """
 
+    @builtin.equals(builtin.one_vs_rest)
     def read_target(self, target: Any, reader: TargetReader) -> Task:
         target, weight = reader.classes(target)
         crisp = not target.is_floating_point()
@@ -45,9 +46,6 @@ class OneVsRestHead(MultiClassHead):
             torch.Size([8, 5])
         """
         return read_scores(self, features, lambda scores: upcast(scores).sigmoid())
-
-    def _builtin_loss(self, target: Any, reader: TargetReader) -> builtin.BuiltinLoss | None:
-        return builtin.one_vs_rest(target, reader) if self._reads_target_as(OneVsRestHead) else None
 
     def _decision_scores(self, scores: Tensor, predictor: Predictor) -> Tensor:
         """Large scores all have a sigmoid of 1, so they are compared as they are unless the priors have moved."""

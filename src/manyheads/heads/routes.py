@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 from manyheads.errors import InputError
-from manyheads.heads.blocks import budget_of, check_blocks_are_safe, fits_whole, flat, table_bytes
+from manyheads.heads.blocks import budget_of, check_blocks_are_safe, fits_whole, flat, has_room, table_bytes
 from manyheads.heads.class_shards import ClassShard, all_rows
 from manyheads.heads.linear import HeadLinear, first_parameter, why_not_fusable
 from manyheads.heads.sharding import in_one_forward_pass, is_sharded
-from manyheads.losses.builtin import BuiltinLoss
+from manyheads.losses.builtin import builtin_loss
 from manyheads.losses.fused import can_fuse, fused_loss
 from manyheads.losses.recomputed import recomputed_loss
 from manyheads.losses.shards import Shards
-from manyheads.losses.targets import Route
-from manyheads.losses.tasks import Task
-from manyheads.matrix import is_sparse
+from manyheads.losses.targets import LossOptions, Route
+from manyheads.losses.tasks import Task, mean_of
+from manyheads.matrix import is_plain, is_sparse
 from manyheads.memory import at_least_float32, rows_within
-from manyheads.tracing import can_read, in_transform
+from manyheads.tracing import can_inspect, can_read, in_transform
 
 Reduction = Literal["mean", "sum", "none"]
 TaskReader = Callable[[torch.Size, Route], Task]  # which is given the leading shape of the features
@@ -44,7 +44,7 @@ class RowValues(NamedTuple):
             return self.shaped()
         if reduction == "sum":
             return self.values.sum()
-        return _mean(self.values.sum(), self.weight.sum() if denominator is None else denominator)
+        return mean_of(self.values.sum(), self.weight.sum() if denominator is None else denominator)
 
 
 def check_reduction(reduction: str, denominator: Any) -> None:
@@ -54,16 +54,23 @@ def check_reduction(reduction: str, denominator: Any) -> None:
         raise InputError(f"denominator has no meaning with reduction={reduction!r}; use reduction='mean'.")
 
 
-def builtin_loss(loss: BuiltinLoss, logits: Tensor, reduction: Reduction, denominator: Tensor | float | None) -> Tensor:
-    """As `RowValues.reduced`, for logits (..., K)."""
-    rows = logits if logits.ndim == 2 else logits.reshape(-1, logits.shape[-1])
-    if reduction == "none":
-        return loss.reduced(rows, "none").view(logits.shape[:-1])
-    if denominator is not None:
-        return _mean(loss.reduced(rows, "sum"), denominator)
-    if reduction == "sum" or loss.is_counted is None:
-        return loss.reduced(rows, reduction)
-    return loss.reduced(rows, "sum") / loss.is_counted.sum().clamp_(min=1)
+def ordinary_loss(
+    head: HeadLinear, features: Any, target: Any, options: LossOptions, reduction: Reduction, denominator: Any
+) -> Tensor | None:
+    """The two calls that a head replaces, `linear` and torch's own loss. None unless the head has a weight of its own,
+    is called eagerly, and has room for the logits."""
+    weight = head._parameters.get("weight")
+    if type(features) is not Tensor or not is_plain(weight) or weight.ndim != 2 or not can_inspect(features):
+        return None
+    (classes, width), given = weight.shape, tuple(features.shape)
+    shape = (*given[:-1], classes)
+    if given[-1:] != (width,) or not has_room(math.prod(shape), weight, head.memory_budget, features):
+        return None
+    if (builtin := builtin_loss(head, target, shape, weight, options)) is None:
+        return None
+    if builtin.is_counted is not None and _has_rows_worth_dropping(head, builtin.is_counted):
+        return None
+    return builtin.of(_logits(head, features, builtin.is_counted, shape), reduction, denominator)
 
 
 def logit_values(task: Task, logits: Tensor) -> RowValues:
@@ -75,35 +82,30 @@ def row_values(head: HeadLinear, features: Tensor, read_task: TaskReader, is_sma
     if features.is_meta or in_transform() or (is_small and not is_sharded(first_parameter(head))):
         task = read_task(features.shape[:-1], "dense")
         is_counted = _counted_rows(task)
-        if not has_rows_worth_dropping(head, is_counted):
-            return logit_values(task, dense_logits(head, features, is_counted))
+        if not _has_rows_worth_dropping(head, is_counted):
+            return _dense(head, features, task, is_counted)
         return _bounded(head, features, lambda shape, route: task, summed)
     # A compiler that traced the bounded route would be free to keep all of its blocks.
     route = torch.compiler.disable(_bounded) if torch.compiler.is_compiling() else _bounded
     return route(head, features, read_task, summed)
 
 
-def has_rows_worth_dropping(head: HeadLinear, is_counted: Tensor | None) -> bool:
+def _has_rows_worth_dropping(head: HeadLinear, is_counted: Tensor | None) -> bool:
     if is_counted is None or not can_read(is_counted) or head.out_features < _FEWEST_DROPPED_SCORES:
         return False
     ignored = len(is_counted) - int(is_counted.sum())
     return 8 * ignored >= len(is_counted) and ignored * head.in_features * head.out_features >= _WORTH_DROPPING
 
 
-def dense_logits(head: HeadLinear, features: Tensor, is_counted: Tensor | None) -> Tensor:
+def _logits(head: HeadLinear, features: Tensor, is_counted: Tensor | None, shape: tuple[int, ...]) -> Tensor:
     logits = head(features if is_counted is None else _with_finite_ignored_rows(head, features, is_counted))
-    if logits.shape != (expected := (*features.shape[:-1], head.out_features)):
-        raise InputError(f"the head gave scores of shape {tuple(logits.shape)}; its forward must return {expected}.")
+    if logits.shape != shape:
+        raise InputError(f"the head gave scores of shape {tuple(logits.shape)}; its forward must return {shape}.")
     return logits
 
 
-def _mean(total: Tensor, denominator: Any) -> Tensor:
-    """A denominator of 0 means that no row counts, and the total is 0 too."""
-    if not isinstance(denominator, Tensor):
-        return total / (denominator or 1)
-    if denominator.ndim or not denominator.is_cpu:  # one number on the host can go into any device's kernel
-        denominator = denominator.to(total.device)
-    return total / denominator.to(total.dtype).masked_fill(denominator == 0, 1)
+def _dense(head: HeadLinear, features: Tensor, task: Task, is_counted: Tensor | None) -> RowValues:
+    return logit_values(task, _logits(head, features, is_counted, (*features.shape[:-1], head.out_features)))
 
 
 def _counted_rows(task: Task) -> Tensor | None:
@@ -135,7 +137,7 @@ def _in_blocks(head: HeadLinear, features: Tensor, task: Task, summed: bool) -> 
     if why_not_fusable(head) is None and can_fuse(task, at_least_float32(first_parameter(head).dtype)):
         return fused_loss(*head._operands(flat(features)), task.shaped(softcap=head._softcap), budget, summed)
     if fits_whole(head, len(task) * task.tables):
-        return logit_values(task, dense_logits(head, features, None)).values
+        return _dense(head, features, task, None).values
     check_blocks_are_safe(head, features)
     row_bytes = _RECOMPUTED_TABLES * task.tables * table_bytes(head, 1)
     return recomputed_loss(head, flat(features), task, rows_within(budget, row_bytes))

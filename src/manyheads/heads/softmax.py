@@ -26,6 +26,7 @@ class SoftmaxHead(MultiClassHead):
         torch.Size([8, 5])
     """
 
+    @builtin.equals(builtin.cross_entropy)
     def read_target(self, target: Any, reader: TargetReader) -> Task:
         reader.refuse("pos_weight", "a softmax has no yes-or-no scores; use class_weight.")
         return Task(CrossEntropy(reader.smoothing()), *reader.classes(target), self.num_classes)
@@ -35,9 +36,6 @@ class SoftmaxHead(MultiClassHead):
 
     def _with_z_loss(self, task: Task, strength: float) -> Task:
         return task.shaped(z_loss=strength)
-
-    def _builtin_loss(self, target: Any, reader: TargetReader) -> builtin.BuiltinLoss | None:
-        return builtin.cross_entropy(target, reader) if self._reads_target_as(SoftmaxHead) else None
 
     def _has_scores_for_logits(self) -> bool:
         return type(self).evidence is SoftmaxHead.evidence

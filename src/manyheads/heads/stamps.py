@@ -11,10 +11,11 @@ from functools import cache
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from manyheads.heads.fingerprint import adapter_strengths, tensors_of
+from manyheads.matrix import is_plain
 from manyheads.tracing import is_eager, version_of
 
 Finding = TypeVar("Finding")
@@ -47,7 +48,7 @@ def recalled(head: nn.Module, name: str, find: Callable[[], Finding]) -> Finding
         return find()
     if (stamp := _STAMPS.get(head)) is None or not stamp.holds(head):
         forget(head)
-        if not all(type(one) in (Tensor, nn.Parameter) and one.layout == torch.strided for one in tensors_of(head)):
+        if not all(map(is_plain, tensors_of(head))):
             return find()  # sharded weights are gathered, which all ranks must do together
         _watch_optimizers()
         stamp = _Stamp(head)

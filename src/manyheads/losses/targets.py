@@ -64,7 +64,7 @@ class TargetReader:
         self.shape, self.num_classes, self.device, self.options = shape, num_classes, device, options
         self.ignore_index = options.get("ignore_index", IGNORE_INDEX)
         self._route = route
-        self._read: set[str] = set()
+        self._read: list[str] = []
 
     def has(self, option: str) -> bool:
         return self.options.get(option) is not None
@@ -83,11 +83,15 @@ class TargetReader:
 
     def smoothing(self) -> float:
         """The option `label_smoothing`."""
-        self._read.add("label_smoothing")
+        self._read.append("label_smoothing")
         smoothing = self.options.get("label_smoothing", 0.0)
         if not 0 <= smoothing <= 1:
             raise InputError(f"label_smoothing is {smoothing}; give a number from 0 to 1.")
         return smoothing
+
+    def class_weight(self) -> Tensor | None:
+        """The option `class_weight`, (K,), which `classes` applies."""
+        return self._weights("class_weight", (self.num_classes,))
 
     def pos_weight(self) -> Tensor | None:
         """The option `pos_weight`, (K,)."""
@@ -96,7 +100,7 @@ class TargetReader:
     def classes(self, target: Any) -> tuple[Tensor, Tensor]:
         """Class indices (N,) or, from floating-point targets, probabilities (N, K); and each row's weight."""
         target = as_dense(to_device(as_tensor(target, "target"), self.device))
-        class_weight = self._weights("class_weight", (self.num_classes,))
+        class_weight = self.class_weight()
         if target.is_floating_point():
             hint = "A floating-point target holds class probabilities; give class indices as integers."
             self._check_shape(target, (*self.shape, self.num_classes), hint)
@@ -158,7 +162,7 @@ class TargetReader:
         return upcast(values).clamp(0, 1)
 
     def _can_look_at(self, values: Tensor) -> bool:
-        return can_inspect(values) and (self._route is None or not values.is_cuda)
+        return (self._route is None or not values.is_cuda) and can_inspect(values)
 
     def _is_table_of_probabilities(self, table: Tensor) -> bool:
         """On the bounded route, a look is worth a wait, since it spares a copy as large as all of the scores."""
@@ -187,7 +191,7 @@ class TargetReader:
         return weight if sample_weight is None else weight * sample_weight.reshape(-1)
 
     def _weights(self, name: str, shape: tuple[int, ...]) -> Tensor | None:
-        self._read.add(name)
+        self._read.append(name)
         given = self.options.get(name)
         if given is None:
             return None

@@ -176,3 +176,12 @@ def weighted(losses: Tensor, weight: Tensor) -> Tensor:
     if weight.requires_grad:  # its gradient is the loss, so a finite one stays
         cancelled = cancelled & ~losses.isfinite()
     return losses.masked_fill(cancelled, 0) * weight.to(losses.dtype)
+
+
+def mean_of(total: Tensor, denominator: Tensor | float) -> Tensor:
+    """A denominator of 0 means that no row counts, and the total is 0 too."""
+    if not isinstance(denominator, Tensor):
+        return total / (denominator or 1)
+    if denominator.ndim or not denominator.is_cpu:  # one number on the host can go into any device's kernel
+        denominator = denominator.to(total.device)
+    return total / denominator.to(total.dtype).masked_fill(denominator == 0, 1)

@@ -1,6 +1,5 @@
 """One walk over the blocks of a task's rows: scores, then losses, then gradients, within a budget."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -10,17 +9,17 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from manyheads.losses.affine import affine
-from manyheads.losses.compiled import can_compile, compiled_losses_
+from manyheads.losses.compiled import Differentiated, can_compile, compiled_losses
 from manyheads.losses.protocol import differentiate_, is_fused, row_shape, row_totals
 from manyheads.losses.tasks import EVERY, Block, Task, expanded, weighted
-from manyheads.matrix import add_rows, count_rows, take_rows
-from manyheads.memory import ALIGNED_ENTRIES, at_least_float32, rows_within, slices
+from manyheads.matrix import Rows, add_rows, count_rows, take_rows
+from manyheads.memory import ALIGNED_ENTRIES, at_least_float32, rows_within, slices, upcast
 from manyheads.products import add_product, matmul, write_product
 
 _CPU_CACHE_BYTES = 2**21
 # The working copies that a loss makes of a part of the scores: the cross-entropy of class indices, a softmax's
 # statistics, another loss whose gradient is written out, and one that is left to autograd.
-_SOFTMAX_COPIES, _STATISTICS_COPIES, _FUSED_COPIES, _AUTOGRAD_COPIES = 1, 3, 6, 16
+_SOFTMAX_COPIES, _STATISTICS_COPIES, _FUSED_COPIES, _AUTOGRAD_COPIES = 1, 3, 6, 20
 _VALUE_COPIES = 5  # of any of the first three, where only its value is wanted
 _CPU_WORKING_SHARE, _GPU_WORKING_SHARE = 1 / 4, 1 / 2  # of the budget, for those copies. A GPU wants few parts.
 
@@ -48,7 +47,12 @@ class Walk:
 
     @cached_property
     def block_rows(self) -> int:
-        return rows_within(self.budget - self._working_bytes, self.task.tables * self._stride * self.dtype.itemsize)
+        row_bytes = self._stride * self.dtype.itemsize
+        most = rows_within(self.budget - self._working_bytes, self.task.tables * row_bytes)
+        if not self.is_compiled:
+            return most
+        target = self.task.compact_target(slice(0, 0))  # a kernel holds it whole, beside the scores and their gradient
+        return min(most, rows_within(self.budget, 2 * row_bytes + target.shape[1:].numel() * target.itemsize))
 
     @property
     def table_entries(self) -> int:
@@ -80,14 +84,9 @@ class Walk:
         if block.is_padding is not None:
             scale = scale.masked_fill(block.is_padding[:, None], 0)
 
-        losses = self._losses_(
-            scores,
-            lambda: _affine_into(block.split(scores), inputs, weights, biases),
-            self.task.block_target(rows),
-            scale if any(total is not None for total in totals) else None,
-        )
-
-        gradient = block.split(scores)
+        _affine_into(block.split(scores), inputs, weights, biases)
+        losses, gradient = self._losses_(scores, rows, scale if any(one is not None for one in totals) else None)
+        gradient = block.split(gradient)
         if totals.features is not None:
             add_rows(totals.features, rows, matmul(gradient, weights).flatten(0, -2))
         if totals.weight is not None and isinstance(indices, slice):
@@ -98,33 +97,30 @@ class Walk:
             add_rows(totals.bias[self.classes], indices, gradient.sum(-2).flatten())
         return losses
 
-    def _losses_(
-        self, scores: Tensor, fill: Callable[[], None], target_of: Callable[[slice], Tensor], scale: Tensor | None
-    ) -> Tensor:
-        """The losses of the scores that `fill` writes. Given a scale for each row, they become their gradient."""
+    def _losses_(self, scores: Tensor, rows: Rows, scale: Tensor | None) -> Differentiated:
+        """The rows' losses, and their gradient times the `scale`, which may be written over the scores."""
+        loss, target_of = self.task.loss, self.task.block_target(rows)
+        if self.is_compiled and can_compile(loss, len(scores)):
+            found = compiled_losses(loss, scores, target_of(slice(0, len(scores))), scale, self._eager_losses_)
+            if found is not None:
+                return found
+        # A few rows at a time, so that the loss's working copies are small and, on a CPU, stay in the cache.
+        copies = max(self._copies, _VALUE_COPIES) if scale is None else self._copies
+        most = rows_within(self._working_bytes, copies * scores.shape[1] * at_least_float32(self.dtype).itemsize)
+        parts = [
+            self._eager_losses_(scores[run], target_of(run), None if scale is None else scale[run])
+            for run in slices(len(scores), most)
+        ]
+        return torch.cat(parts), scores
 
-        def eagerly() -> Tensor:
-            fill()
-            # A few rows at a time, so that the loss's working copies are small and, on a CPU, stay in the cache.
-            copies = max(self._copies, _VALUE_COPIES) if scale is None else self._copies
-            most = rows_within(self._working_bytes, copies * scores.shape[1] * at_least_float32(self.dtype).itemsize)
-            # The graph of a part is used at once, so activation checkpointing around the head must not take it over.
-            with saved_tensors_hooks(Tensor.detach, lambda kept: kept):
-                parts = [
-                    self._part_losses_(scores[run], target_of(run), None if scale is None else scale[run])
-                    for run in slices(len(scores), most)
-                ]
-            return torch.cat(parts)
-
-        if not (self.is_compiled and can_compile(self.task.loss, len(scores))):
-            return eagerly()
-        fill()
-        return compiled_losses_(self.task.loss, scores, target_of(slice(0, len(scores))), scale, eagerly)
-
-    def _part_losses_(self, scores: Tensor, target: Tensor, scale: Tensor | None) -> Tensor:
-        loss, wide, target = self.task.loss, scores.to(at_least_float32(scores.dtype)), expanded(target)
-        terms = loss.pointwise(wide, target) if scale is None else differentiate_(loss, wide, target, scale)
-        if scale is not None and wide is not scores:
+    def _eager_losses_(self, scores: Tensor, target: Tensor, scale: Tensor | None) -> Tensor:
+        loss, wide, target = self.task.loss, upcast(scores), expanded(target)
+        if scale is None:
+            return row_totals(loss, loss.pointwise(wide, target), len(scores)).to(wide.dtype)
+        # Any graph is used at once, so activation checkpointing around the head must not take it over.
+        with saved_tensors_hooks(Tensor.detach, lambda kept: kept):
+            terms = differentiate_(loss, wide, target, scale)
+        if wide is not scores:
             scores.copy_(wide)
         return row_totals(loss, terms, len(scores)).to(wide.dtype)
 
