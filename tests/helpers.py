@@ -101,9 +101,8 @@ def shell(*words, **options):
 
 def torchrun(*words, **options):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    return shell(
-        *launcher, "--nproc-per-node=2", *words, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}, **options
-    )
+    paths = os.pathsep.join(str(ROOT / folder) for folder in ("tests", "src"))
+    return shell(*launcher, "--nproc-per-node=2", *words, env=os.environ | {"PYTHONPATH": paths}, **options)
 
 
 class Watch(TorchDispatchMode):

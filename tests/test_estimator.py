@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import sklearn
-from helpers import blobs, near
+from helpers import blobs, near, needs_whole_install
 from scipy import sparse
 from sklearn.datasets import load_iris
 from sklearn.exceptions import ConvergenceWarning
@@ -77,6 +77,7 @@ def test_stopping_short_raises_scikit_learns_warning():
 
 
 def test_a_saved_classifier_keeps_the_names_of_its_columns_and_classes(tmp_path):
+    needs_whole_install()
     frame, target = load_iris(return_X_y=True, as_frame=True)
     classifier = HeadClassifier().fit(frame, target + 5)
     classifier.to_model().save(tmp_path / "model")

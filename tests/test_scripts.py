@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, from_the_hub, shell
+from helpers import ROOT, from_the_hub, needs_whole_install, shell
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 
@@ -54,12 +54,21 @@ def test_the_gpu_benchmark_of_the_fit_runs():
     assert [float(line.split("|")[3]) <= 1e-4 for line in output.splitlines()[2:]] == [True] * 4
 
 
+def test_the_gpu_check_writes_one_table(tmp_path):
+    shell(sys.executable, ROOT / "scripts" / "gpu-check", "--device", "cpu", "--out", tmp_path)
+    rows = [line.split(" | ") for line in (tmp_path / "gpu-check.md").read_text(encoding="utf-8").splitlines()[4:]]
+    assert list(dict.fromkeys(row[0][2:] for row in rows)) == ["tests", "ordinary", "loss", "sampler", "fit_gpu"]
+    assert "passed" in rows[0][2]
+    assert all(len(row) == 3 and re.search(r"\d m?s", row[2]) for row in rows[1:])
+
+
 def test_the_benchmark_of_the_loss_races_equal_losses():
     rows = [line.split("|") for line in script("benchmarks/loss", "--shrink", 16).splitlines()[2:] if "|" in line]
     assert len({(row[1], round(float(row[5]), 1)) for row in rows if row[5].strip()}) == 2
 
 
 def test_the_benchmark_of_the_fit_races_to_the_same_gap():
+    needs_whole_install()
     (row,) = (line.split("|") for line in script("benchmarks/fit", "cancer").splitlines()[2:])
     assert float(row[3]) <= 1e-4
     assert "tol" in row[6]

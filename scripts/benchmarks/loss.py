@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from manyheads.heads import MultiLabelHead, SoftmaxHead
 from manyheads.losses.targets import LabelIndices
+from manyheads.products import matmul, write_product
 
 SHAPES = {
     "cpu": {"softmax": (4096, 256, 50_000), "sigmoid": (4096, 256, 50_000)},
@@ -24,7 +25,13 @@ SHAPES = {
 
 def softmax_rivals(features, head, target):
     yield "manyheads", lambda: head.loss(features, target)
-    yield "dense", lambda: functional.cross_entropy(head(features).float(), target)
+
+    def dense():
+        return functional.cross_entropy(functional.linear(features, head.weight).float(), target)
+
+    yield "dense", dense
+    if features.is_cuda:
+        yield "dense, compiled", torch.compile(dense)
     if hasattr(functional, "linear_cross_entropy"):
         for rows in (256, 512, 1024):
             options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=rows, chunking_method=None)
@@ -40,6 +47,7 @@ def softmax_rivals(features, head, target):
         from cut_cross_entropy import linear_cross_entropy
 
         yield "Cut Cross-Entropy", partial(linear_cross_entropy, features, head.weight, target)
+        yield "Cut Cross-Entropy, exact", partial(linear_cross_entropy, features, head.weight, target, filter_eps=None)
 
 
 def sigmoid_rivals(features, head, target):
@@ -47,7 +55,12 @@ def sigmoid_rivals(features, head, target):
     table = features.new_zeros(len(target), head.num_classes).scatter_(1, target[:, None], 1)  # which is not counted
     yield (
         "dense",
-        lambda: functional.binary_cross_entropy_with_logits(head(features), table, reduction="sum") / len(table),
+        lambda: (
+            functional.binary_cross_entropy_with_logits(
+                functional.linear(features, head.weight), table, reduction="sum"
+            )
+            / len(table)
+        ),
     )
 
 
@@ -61,13 +74,19 @@ def race(kind, rows, width, classes, device):
     table = torch.empty(rows, classes, **like)
 
     @torch.no_grad()
-    def bare_products():
+    def torchs_products():
         return torch.mm(features, head.weight.T, out=table) @ head.weight, table.T @ features
+
+    @torch.no_grad()
+    def our_products():
+        return matmul(write_product(table, features, head.weight), head.weight), matmul(table.T, features)
 
     losses = dict((softmax_rivals if kind == "softmax" else sigmoid_rivals)(features, head, target))
     steps = {name: lambda own=own: torch.autograd.grad(own(), [features, head.weight]) for name, own in losses.items()}
-    bare, *seconds = least_seconds_in_turn([bare_products, *steps.values()], 5, device)
-    print_row(kind, "three bare products", f"{bare:.3f} s", "", "", "")
+    torchs, ours, *seconds = least_seconds_in_turn([torchs_products, our_products, *steps.values()], 5, device)
+    bare = min(torchs, ours)
+    for name, least in (("three bare products, torch's", torchs), ("three bare products, ours", ours)):
+        print_row(kind, name, f"{least:.3f} s", "", "", f"{least / bare:.2f}")
     for (name, loss_of), least in zip(losses.items(), seconds, strict=True):
         with measured(device) as cost:
             loss = loss_of()
@@ -75,17 +94,6 @@ def race(kind, rows, width, classes, device):
         print_row(
             kind, name, f"{least:.3f} s", f"{cost.megabytes:,.0f} MiB", f"{loss.item():.5g}", f"{least / bare:.2f}"
         )
-
-
-def race_on_a_tiny_batch(device):
-    head, features = SoftmaxHead(64, 10, device=device), torch.randn(32, 64, device=device)
-    target = torch.randint(10, (32,), device=device)
-    steps = [
-        lambda: head.loss(features, target).backward(),
-        lambda: functional.cross_entropy(functional.linear(features, head.weight, head.bias), target).backward(),
-    ]
-    ours, dense = least_seconds_in_turn(steps, 200, device)
-    print(f"\nWith 32 rows, 64 features and 10 classes: {1000 * ours:.2f} ms, against {1000 * dense:.2f} ms for torch.")
 
 
 if __name__ == "__main__":
@@ -97,4 +105,3 @@ if __name__ == "__main__":
     print_row("Loss", "Route", "Time", "Extra memory", "Value", "Times the products", header=True)
     for kind, shape in SHAPES[options.device].items():
         race(kind, *(size // options.shrink for size in shape), options.device)
-    race_on_a_tiny_batch(options.device)

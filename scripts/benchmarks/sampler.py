@@ -1,16 +1,13 @@
 """`mh.sample` beside the transformers warpers and `multinomial`, on 128,256 tokens. See docs/benchmarks.md.
 
-python scripts/benchmarks/sampler.py [--device cuda]
+python scripts/benchmarks/sampler.py [--device cuda] [--rows N]
 """
 
 import argparse
-from importlib.resources import files
 
 import torch
 from measure import least_seconds, print_row
 from transformers import (
-    AutoModelForCausalLM,
-    AutoTokenizer,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
@@ -18,7 +15,7 @@ from transformers import (
 
 import manyheads as mh
 
-ROWS, TOKENS, TEMPERATURE = 64, 128_256, 0.8
+TOKENS, TEMPERATURE = 128_256, 0.8
 FILTERS = {
     "temperature": ({}, []),
     "top-p 0.9": ({"top_p": 0.9}, [TopPLogitsWarper(0.9)]),
@@ -26,14 +23,9 @@ FILTERS = {
 }
 
 
-@torch.no_grad()
-def peaked_logits(name="openai-community/gpt2"):
-    """GPT-2's own, filled up to the larger vocabulary with draws from the less likely half of each row."""
-    text = " ".join(files("manyheads.data").joinpath("corpus.txt").read_text().splitlines()[::10])
-    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
-    logits = AutoModelForCausalLM.from_pretrained(name)(tokens).logits[0, -ROWS:]
-    tail = logits.sort().values[:, torch.randint(logits.shape[1] // 2, (TOKENS - logits.shape[1],))]
-    return torch.cat([logits, tail], 1)
+def peaked_logits(rows):
+    """By Zipf's law, in a random order. The best token has about a third of the probability, as in a language model."""
+    return -1.1 * (1 + torch.rand(rows, TOKENS).argsort()).log()
 
 
 def race(logits, settings, warpers, device):
@@ -51,11 +43,13 @@ def race(logits, settings, warpers, device):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    device = parser.parse_args().device
+    parser.add_argument("--rows", type=int, default=64)
+    options = parser.parse_args()
+    device, most = options.device, options.rows
     torch.manual_seed(0)
-    kinds = {"peaked": peaked_logits().to(device), "flat": torch.randn(ROWS, TOKENS, device=device)}
+    kinds = {"peaked": peaked_logits(most).to(device), "flat": torch.randn(most, TOKENS, device=device)}
     print_row("Filter", "Logits", "Rows", "manyheads", "Peer", "Ratio", header=True)
     for name, (settings, warpers) in FILTERS.items():
-        for rows in (ROWS, 1):
+        for rows in (most, 1):
             for kind, logits in kinds.items():
                 print_row(name, kind, rows, *race(logits[:rows], settings, warpers, device))

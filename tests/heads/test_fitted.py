@@ -256,6 +256,7 @@ def test_a_traced_graph_refuses_too(how):
 
 
 def test_an_onnx_export_of_ones_own_says_that_it_cannot_check():
+    pytest.importorskip("onnxscript")
     with pytest.warns(UserWarning, match="cannot check"):
         torch.onnx.export(Probabilities(fitted()).eval(), (FEATURES,), verbose=False)
 
@@ -272,6 +273,7 @@ def test_the_commands_refuse_stale_sets(change, in_tmp):
 
 
 def test_an_export_leaves_the_modes_alone(tmp_path):
+    pytest.importorskip("onnxruntime")
     model = mh.Model(fitted(), "abcd")
     export_onnx(model, tmp_path / "model.onnx")
     assert model.head.training

@@ -185,7 +185,8 @@ def test_the_blocks_leave_one_node_in_the_graph():
     """Small objects that outlive each block keep the allocator from using its memory again."""
     head = mh.SoftmaxHead(5, 4, memory_budget=SMALL)
     head.register_forward_hook(soft_cap)
-    ((node, _),) = head.loss(*blobs(), "sum").grad_fn.next_functions
+    loss = head.loss(*blobs(), "sum")  # which keeps its graph alive
+    ((node, _),) = loss.grad_fn.next_functions
     assert {type(parent).__name__ for parent, _ in node.next_functions} == {"NoneType", "AccumulateGrad"}
 
 

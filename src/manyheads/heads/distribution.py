@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -27,23 +27,20 @@ from manyheads.tracing import can_inspect
 TABLES = 2  # times the memory of a loss, for the entropy's terms or the teacher's scores
 
 
-@dataclass(frozen=True)
 class Logits:
     """From raw scores to the calibrated logits, over one more temperature."""
 
-    predictor: Predictor
-    temperature: float
-
-    def __post_init__(self) -> None:
-        if not (isinstance(self.temperature, int | float) and 0 < self.temperature < math.inf):
-            raise InputError(f"temperature is {self.temperature!r}; give one finite number above 0.")
+    def __init__(self, predictor: Predictor, temperature: float) -> None:
+        if not (isinstance(temperature, int | float) and 0 < temperature < math.inf):
+            raise InputError(f"temperature is {temperature!r}; give one finite number above 0.")
+        self.predictor, self.temperature = predictor, temperature
 
     def __call__(self, scores: Tensor) -> Tensor:
         logits = self.predictor.logits(scores)
         return logits if self.temperature == 1 else logits / self.temperature
 
     def of_classes(self, classes: slice) -> "Logits":
-        return replace(self, predictor=self.predictor.of_classes(classes))
+        return Logits(self.predictor.of_classes(classes), self.temperature)
 
     def before(self, loss: Loss) -> Loss:
         own = self.predictor.calibration

@@ -2,7 +2,7 @@
 
 from typing import Any, Unpack
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from manyheads.errors import InputError
 from manyheads.heads.base import Head
@@ -11,10 +11,6 @@ from manyheads.heads.multi_label import MultiLabelHead
 from manyheads.heads.routes import Reduction
 from manyheads.heads.softmax import SoftmaxHead
 from manyheads.losses.targets import LossOptions
-from manyheads.twins import shallow_copy
-
-# Heads with no weights, which lend their loss to a caller's.
-_SOFTMAX, _SIGMOIDS = SoftmaxHead(1, 2, device="meta"), MultiLabelHead(1, 1, device="meta")
 
 
 def linear_cross_entropy(
@@ -48,7 +44,7 @@ def linear_cross_entropy(
         >>> features, weight = torch.randn(2, 8, 16), torch.randn(1000, 16, requires_grad=True)
         >>> mh.linear_cross_entropy(features, weight, torch.randint(1000, (2, 8)), softcap=30, z_loss=1e-4).backward()
     """
-    head = _around(_SOFTMAX, weight, bias, logit_scale, softcap, memory_budget)
+    head = _Softmax(weight, bias, logit_scale, softcap, memory_budget)
     return head.loss(features, target, reduction, z_loss=z_loss, denominator=denominator, **options)
 
 
@@ -76,24 +72,41 @@ def linear_binary_cross_entropy(
         >>> features, weight = torch.randn(2, 16), torch.randn(1000, 16, requires_grad=True)
         >>> mh.linear_binary_cross_entropy(features, weight, mh.LabelIndices(torch.tensor([[7], [42]]))).backward()
     """
-    head = _around(_SIGMOIDS, weight, bias, logit_scale, softcap, memory_budget)
+    head = _Sigmoids(weight, bias, logit_scale, softcap, memory_budget)
     return head.loss(features, target, reduction, denominator=denominator, **options)
 
 
-def _around(empty: Head, weight: Any, bias: Any, logit_scale: Any, softcap: Any, memory_budget: int | None) -> Head:
-    if not (isinstance(weight, Tensor) and weight.ndim == 2 and weight.is_floating_point()):
-        raise InputError(f"weight is {_described(weight)}; give floats (classes, features), as in nn.Linear.")
-    if bias is not None and not (isinstance(bias, Tensor) and bias.shape == weight.shape[:1]):
-        raise InputError(f"bias is {_described(bias)}; give one number for each of the {len(weight):,} classes.")
-    if isinstance(logit_scale, Tensor) and logit_scale.numel() == 1:
-        logit_scale = logit_scale.reshape(())
-    elif logit_scale is not None:
-        logit_scale = checked_positive(logit_scale, "logit_scale")
-    head = shallow_copy(empty)
-    head._parameters.update({"weight": weight, "bias": bias if bias is None else bias.to(weight.dtype)})  # type: ignore[dict-item]
-    softcap = None if softcap is None else checked_positive(softcap, "softcap")
-    vars(head).update(_logit_scale=logit_scale, _softcap=softcap, memory_budget=memory_budget)
-    return head
+class _Borrowing(Head):
+    """A head around a caller's tensors. It has only what its loss reads, and is cheap to make for each call."""
+
+    def __init__(self, weight: Any, bias: Any, logit_scale: Any, softcap: Any, memory_budget: int | None) -> None:
+        if not (isinstance(weight, Tensor) and weight.ndim == 2 and weight.is_floating_point()):
+            raise InputError(f"weight is {_described(weight)}; give floats (classes, features), as in nn.Linear.")
+        if bias is not None and not (isinstance(bias, Tensor) and bias.shape == weight.shape[:1]):
+            raise InputError(f"bias is {_described(bias)}; give one number for each of the {len(weight):,} classes.")
+        if isinstance(logit_scale, Tensor) and logit_scale.numel() == 1:
+            logit_scale = logit_scale.reshape(())
+        elif logit_scale is not None:
+            logit_scale = checked_positive(logit_scale, "logit_scale")
+        super(nn.Linear, self).__init__()
+        own: dict[str, Any] = {
+            "_parameters": {"weight": weight, "bias": bias if bias is None else bias.to(weight.dtype)},
+            "_out_features": weight.shape[0],
+            "_in_features": weight.shape[1],
+            "_logit_scale": logit_scale,
+            "_softcap": None if softcap is None else checked_positive(softcap, "softcap"),
+            "memory_budget": memory_budget,
+        }
+        for name, value in own.items():
+            object.__setattr__(self, name, value)
+
+
+class _Softmax(_Borrowing, SoftmaxHead):
+    pass
+
+
+class _Sigmoids(_Borrowing, MultiLabelHead):
+    pass
 
 
 def _described(value: Any) -> str:

@@ -101,8 +101,9 @@ class Task:
         """From all scores (n, M) of these rows, those that count: (n, width)."""
         return scores
 
-    def row_losses(self, scores: Tensor, rows: Rows = EVERY) -> Tensor:
-        """(n,): the weighted loss of these rows, from all of their scores (n, M). This defines the loss."""
+    def row_losses(self, scores: Tensor, rows: Rows | None = None) -> Tensor:
+        """(n,): the weighted loss of these rows, or of all, from their scores (n, M). This defines the loss."""
+        rows = EVERY if rows is None else rows  # torch 2.11 cannot compile a slice that is a default
         terms = self.loss.pointwise(upcast(self.select_scores(scores, rows)), self.loss_target(rows))
         losses = row_totals(self.loss, terms, scores.shape[0])
         return losses if self.can_skip_weights else weighted(losses, take_rows(self.weight, rows))
