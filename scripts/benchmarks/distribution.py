@@ -15,26 +15,29 @@ ROWS, CLASSES = 2048, 32_000
 
 
 def pairs(head, teacher, features, target):
-    """Ours, and the dense form."""
+    """Ours, and the dense form in plain torch."""
+
+    def logits(of=head):
+        return functional.linear(features, of.weight)
 
     def dense_entropy(log_probs):
         return -(log_probs.exp() * log_probs).sum(-1)
 
     def dense_both():
-        log_probs = head(features).log_softmax(-1)
+        log_probs = logits().log_softmax(-1)
         return log_probs.gather(-1, target[:, None])[:, 0] + dense_entropy(log_probs)
 
     def dense_divergence():
         with torch.no_grad():
-            taught = teacher(features).log_softmax(-1)
-        return functional.kl_div(head(features).log_softmax(-1), taught, reduction="batchmean", log_target=True)
+            taught = logits(teacher).log_softmax(-1)
+        return functional.kl_div(logits().log_softmax(-1), taught, reduction="batchmean", log_target=True)
 
     return {
         "log_prob": (
             lambda: head.log_prob(features, target),
-            lambda: -functional.cross_entropy(head(features), target, reduction="none"),
+            lambda: -functional.cross_entropy(logits(), target, reduction="none"),
         ),
-        "entropy": (lambda: head.entropy(features), lambda: dense_entropy(head(features).log_softmax(-1))),
+        "entropy": (lambda: head.entropy(features), lambda: dense_entropy(logits().log_softmax(-1))),
         "both": (lambda: sum(head.log_prob(features, target, return_entropy=True)), dense_both),
         "kl_div": (lambda: head.kl_div(features, teacher, features), dense_divergence),
     }

@@ -86,13 +86,18 @@ def race(kind, rows, width, classes, device):
     torchs, ours, *seconds = least_seconds_in_turn([torchs_products, our_products, *steps.values()], 5, device)
     bare = min(torchs, ours)
     for name, least in (("three bare products, torch's", torchs), ("three bare products, ours", ours)):
-        print_row(kind, name, f"{least:.3f} s", "", "", f"{least / bare:.2f}")
+        print_row(kind, name, f"{1000 * least:,.1f} ms", "", "", f"{least / bare:.2f}")
     for (name, loss_of), least in zip(losses.items(), seconds, strict=True):
         with measured(device) as cost:
             loss = loss_of()
             torch.autograd.grad(loss, [features, head.weight])
         print_row(
-            kind, name, f"{least:.3f} s", f"{cost.megabytes:,.0f} MiB", f"{loss.item():.5g}", f"{least / bare:.2f}"
+            kind,
+            name,
+            f"{1000 * least:,.1f} ms",
+            f"{cost.megabytes:,.0f} MiB",
+            f"{loss.item():.5g}",
+            f"{least / bare:.2f}",
         )
 
 

@@ -37,7 +37,7 @@ def race(logits, settings, warpers, device):
 
     ours = least_seconds(lambda: mh.sample(logits, temperature=TEMPERATURE, **settings), 10, device)
     theirs = least_seconds(peer, 5, device)
-    return f"{1000 * ours:.1f} ms", f"{1000 * theirs:.1f} ms", f"**{theirs / ours:.1f}**"
+    return f"{1000 * ours:.2f} ms", f"{1000 * theirs:.2f} ms", f"**{theirs / ours:.1f}**"
 
 
 if __name__ == "__main__":
