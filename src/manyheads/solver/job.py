@@ -119,6 +119,7 @@ class Job:
         head.weight.copy_(solutions[-1].weight.to(head.weight.dtype))
         if head.bias is not None:
             head.bias.copy_(solutions[-1].bias.to(head.bias.dtype))
+        head.forget_fitted()
         head.record_fitted(priors=priors)
         return solutions
 
