@@ -22,7 +22,7 @@ from sklearn.multiclass import OneVsOneClassifier
 
 import manyheads as mh
 from manyheads.estimator import HeadClassifier
-from manyheads.report.style import BLUE, MUTED, styled
+from manyheads.plots.style import BLUE, MUTED, styled
 
 ROUNDS_SECONDS, MOST_ROUNDS = 4, 8
 SETTLING_SECONDS = 0.05  # for the other side's idle threads to stop spinning

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from helpers import blobs, train
 
+from manyheads.plots.style import as_svg, styled
 from manyheads.report.figures import reliability_figure
-from manyheads.report.style import as_svg, styled
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 NAMES = ["<b>", "$x$", "večer", "类别", "_a\\frac{[/red]"]

@@ -18,9 +18,7 @@ from manyheads.commands.arguments import Arguments, quoted
 from manyheads.commands.keys import register_keys
 from manyheads.errors import InputError
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries conf/ inside the package; an editable install uses the checkout's.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+CONF = Path(__file__).resolve().parents[1] / "conf"
 Config = dict[str, Any]
 
 

@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
+from manyheads.plots.style import BLUE, FAINT, ORANGE, percent, short
 from manyheads.report.figures import panels_figure
-from manyheads.report.style import BLUE, FAINT, ORANGE, percent, short
 
 
 def precision_recall_figure(curves: dict[int, Tensor], labels: list[str], per_class: Any, cuts: list[float]) -> Figure:

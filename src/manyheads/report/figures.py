@@ -8,8 +8,8 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
+from manyheads.plots.style import BLUE, FAINT, INK, MUTED, ORANGE, percent, short
 from manyheads.report.console import count
-from manyheads.report.style import BLUE, FAINT, INK, MUTED, ORANGE, percent, short
 
 MOST_NAMED_CLASSES, MOST_CONFUSED_CLASSES, MOST_PANELS = 80, 30, 30
 _FEWEST_IN_A_BIN = 10

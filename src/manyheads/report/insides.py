@@ -9,7 +9,7 @@ from matplotlib import image
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from manyheads.report.style import BLUE, ORANGE, data_url, percent, short
+from manyheads.plots.style import BLUE, ORANGE, data_url, percent, short
 from manyheads.sampling import entropy_bits, token_probs
 
 TEMPERATURES = (0.5, 1.0, 2.0)

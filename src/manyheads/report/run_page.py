@@ -10,12 +10,12 @@ from manyheads.atomic import atomically
 from manyheads.metrics.base import Evaluation
 from manyheads.pipeline.report_data import Mistake, ReportData
 from manyheads.pipeline.result import Result
+from manyheads.plots.regions import plane_figure
+from manyheads.plots.style import as_png, as_svg, short, styled
 from manyheads.preprocessing.inputs import PixelInputs, TokenInputs
 from manyheads.report import cuts, figures, insides
 from manyheads.report.pages import rendered, write_page
-from manyheads.report.plane import plane_figure
 from manyheads.report.strongest import strongest_weights
-from manyheads.report.style import as_png, as_svg, short, styled
 from manyheads.report.view import METHOD_NAMES, RunView, shown
 
 _MOST_TABLE_ROWS = 1_000

@@ -9,10 +9,10 @@ from typing import Any
 import pyarrow as pa
 
 from manyheads.io.output import table_writer
+from manyheads.plots.style import data_url
 from manyheads.report.console import console, plain, table
 from manyheads.report.pages import rendered, write_page
 from manyheads.report.shared_rows import shared_log_losses
-from manyheads.report.style import data_url
 from manyheads.report.view import FIGURE_NAMES, shown
 
 _MOST_PICTURES = 12

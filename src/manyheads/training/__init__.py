@@ -1,6 +1,6 @@
 """Gradient training with Lightning."""
 
-from manyheads.training.batches import SplitsDataModule
+from manyheads.training.data import SplitsDataModule
 from manyheads.training.module import ClassifierModule
 from manyheads.training.probe import LinearProbe
 from manyheads.training.schedule import warm_cosine

@@ -12,7 +12,7 @@ from manyheads.io.table import Table
 from manyheads.memory import slices
 from manyheads.preprocessing.embedded import Embedded
 from manyheads.preprocessing.schema import Schema
-from manyheads.training.batches import epoch_seed
+from manyheads.training.data import epoch_seed
 
 _BATCHES_SORTED_TOGETHER = 16
 

@@ -16,7 +16,7 @@ from manyheads.metrics.measure import measure
 from manyheads.model import Model
 from manyheads.pipeline.encoders import reporting
 from manyheads.pipeline.fits.exact import fit_exact
-from manyheads.pipeline.fits.gradient import module_settings, record_priors, run_trainer
+from manyheads.pipeline.fits.trainer import module_settings, record_priors, run_trainer
 from manyheads.pipeline.result import Fitted, RunContext
 from manyheads.pipeline.settings import SGDSettings, TrainSettings
 from manyheads.preprocessing.schema import Schema

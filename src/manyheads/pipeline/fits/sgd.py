@@ -8,7 +8,7 @@ from manyheads.data.splits import Splits
 from manyheads.heads.linear import first_parameter
 from manyheads.losses.targets import LossOptions
 from manyheads.model import Model
-from manyheads.pipeline.fits.gradient import module_settings, record_priors, run_trainer
+from manyheads.pipeline.fits.trainer import module_settings, record_priors, run_trainer
 from manyheads.pipeline.result import Fitted, RunContext
 from manyheads.pipeline.settings import SGDSettings, TrainSettings
 from manyheads.scored import Scored, ScoredRows

@@ -29,7 +29,7 @@ from manyheads.progress import Lines, Reporter
 from manyheads.ranks import Ranks
 from manyheads.solver.targets import training_priors
 from manyheads.training import ClassifierModule
-from manyheads.training.batches import epoch_seed
+from manyheads.training.data import epoch_seed
 
 
 def module_settings(sgd: SGDSettings, rate: float) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from manyheads.pipeline.report_data import Plane
-from manyheads.report.style import INK, MUTED, PALETTE, short
+from manyheads.plots.style import INK, MUTED, PALETTE, short
 
 _NOBODY = "#4a545e"
 
