@@ -16,6 +16,11 @@ LAYOUTS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _watch_unnoticed(monkeypatch):
+    monkeypatch.setattr("manyheads.products._dispatch_modes", lambda: 0)
+
+
 @pytest.mark.parametrize("left", LAYOUTS)
 @pytest.mark.parametrize("right", LAYOUTS)
 @pytest.mark.parametrize("shape", [(1, 3000, 200), (3000, 1, 200), (70, 90, 300), (0, 3000, 200), (2, 3, 4)])

@@ -32,6 +32,8 @@ _HAS_ONEDNN = (
 _IS_AMD_WITH_AVX512 = (
     torch.backends.cpu.get_cpu_capability() == "AVX512" and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
 )
+# Such as a FLOP counter, or that of `make_fx`. They know only torch's public operators.
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def linear(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -193,7 +195,9 @@ def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _can_use_onednn(left: Tensor, right: Tensor) -> bool:
-    return _HAS_ONEDNN and left.numel() > 0 and _is_plain_float32(left) and _is_plain_float32(right)
+    if not _HAS_ONEDNN or _dispatch_modes():
+        return False
+    return left.numel() > 0 and _is_plain_float32(left) and _is_plain_float32(right)
 
 
 def _prefers_onednn(left: Tensor, right: Tensor) -> bool:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from manyheads.tracing import can_read
+from manyheads.tracing import can_read, is_eager
 
 _FEWEST_IN_A_GROUP = 16
 
@@ -13,7 +13,7 @@ _FEWEST_IN_A_GROUP = 16
 def best_first(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The values and the indices, each (..., k), of the largest in (..., K). NaN counts as the largest."""
     width = values.shape[-1]
-    if (length := math.isqrt(width // k)) >= _FEWEST_IN_A_GROUP:
+    if is_eager() and (length := math.isqrt(width // k)) >= _FEWEST_IN_A_GROUP:
         return _among_the_best_groups(values, k, length)
     if k == 1:
         return values.max(-1, keepdim=True)

@@ -29,8 +29,9 @@ def can_inspect(tensor: Tensor) -> bool:
 
 
 def can_read(tensor: Tensor) -> bool:
-    """Whether they can be inspected with no wait for CUDA, which would stall its queue and spoil a CUDA graph."""
-    return not tensor.is_cuda and can_inspect(tensor)
+    """Whether they can be inspected with no wait for CUDA, which would stall its queue and spoil a CUDA graph.
+    TorchScript would keep whichever branch its example took."""
+    return not (tensor.is_cuda or tensor.is_meta) and is_eager()
 
 
 def lies_within(values: Tensor, low: float, high: float) -> bool:

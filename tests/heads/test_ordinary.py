@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import Operators, blobs, near
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 import manyheads as mh
 from manyheads.heads import HEADS
@@ -159,11 +160,33 @@ def operators_of_a_prediction(head):
 def test_reading_a_value_that_is_not_set_changes_nothing(method):
     head = mh.METHODS[method](5, 4)
     before = operators_of_a_prediction(head)
-    with Operators() as reading:
-        assert (head.temperature, *getattr(head, "thresholds", [0.5])[:1]) == (1, 0.5)
-    assert "bitwise_xor_" not in reading.names
+    assert (head.temperature, *getattr(head, "thresholds", [0.5])[:1]) == (1, 0.5)
     assert operators_of_a_prediction(head) == before
     assert list(head.state_dict()) == ["weight", "bias"]
+    with torch.inference_mode():
+        twin = copy.deepcopy(head)
+    near(twin.predict_proba(features := torch.randn(2, 5)), head.predict_proba(features), 0)
+
+
+@pytest.mark.parametrize("is_fitted", [False, True])
+def test_an_edited_default_belongs_to_the_weights_that_it_was_made_for(is_fitted):
+    head, features, target = mh.MultiLabelHead(5, 2), torch.randn(20, 5), torch.eye(2).repeat(10, 1)
+    if is_fitted:
+        mh.fit(head, features, target, l2=0.1)
+    head.thresholds[0] = 0.8
+    head.loss(features, target).backward()
+    torch.optim.Adam(head.parameters(), fused=True).step()
+    with pytest.raises(mh.InputError, match="weights have changed"):
+        head.predict(features)
+
+
+def test_no_edit_of_a_default_is_lost():
+    head, features = mh.MultiLabelHead(5, 2), torch.randn(50, 5)
+    thresholds = head.thresholds
+    head.temperature = 2.0
+    for value in (0.5, 0.0, 0.5, 1.0):
+        thresholds.numpy()[0] = value
+        assert torch.equal(head.predict(features)[:, 0], (head(features)[:, 0] / 2).sigmoid() > value)
 
 
 def test_an_edited_default_survives_a_copy_and_a_cast():
@@ -222,6 +245,7 @@ LATER_CHANGES = {
     "a moving average": lambda head: head.weight.data.lerp_(torch.randn(40, 50), 0.001),
     "new data": replace_twice,
     "a new bias": lambda head: setattr(head, "bias", torch.nn.Parameter(head.bias + 1)),
+    "fewer classes": lambda head: [setattr(one, "data", one.data[:3]) for one in head.parameters()],
     "a buffer": lambda head: head.register_buffer("mask", torch.ones(1)),
 }
 
@@ -255,3 +279,65 @@ def test_a_head_that_was_made_in_inference_mode_predicts():
         head.temperature = 2.0
         for _ in range(2):
             near(head.predict_proba(features), (head(features) / 2).softmax(-1), 1e-6)
+        head.weight[3, 1] += 1
+        with pytest.raises(mh.InputError, match="weights have changed"):
+            head.predict(features)
+
+
+def test_a_moving_average_of_a_transposed_weight_is_noticed():
+    head, features = mh.SoftmaxHead(8, 4), torch.randn(1, 8)
+    head.weight = torch.nn.Parameter(torch.randn(8, 4).T)
+    head.temperature = 2.0
+    head.predict(features)
+    head.weight.data.mul_(0.99)
+    with pytest.raises(mh.InputError, match="weights have changed"):
+        head.predict(features)
+
+
+@pytest.mark.parametrize("options", [{}, {"pos_weight": torch.full((20_000,), 3.0)}])
+@pytest.mark.parametrize("bias", [-14.0, -17.0])
+def test_many_sure_negatives_add_up_to_their_exact_loss(bias, options):
+    head, features = mh.MultiLabelHead(8, 20_000), 0.1 * torch.randn(4, 8)
+    torch.nn.init.constant_(head.bias, bias)
+    exact = head(features).double().exp().log1p().sum(1).mean()
+    assert head.loss(features, torch.zeros(4, 20_000), **options).item() == pytest.approx(exact.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+@pytest.mark.parametrize("method", ["softmax", "ovr", "multilabel"])
+def test_the_logits_of_an_ignored_row_do_not_count(method, fault):
+    head, logits = mh.METHODS[method](5, 3), torch.randn(4, 3)
+    target = torch.eye(4, 3) if head.multilabel else torch.tensor([0, 1, 2, 0])
+    logits[0], target[0] = fault, -100
+    loss = head.loss_from_logits(logits.requires_grad_(), target)
+    near(loss, head.loss_from_logits(logits[1:], target[1:]), 1e-6)
+    assert torch.autograd.grad(loss, logits)[0].isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_keeps_pins_and_breaks_ties_as_eager_mode_does():
+    head, features = mh.SoftmaxHead(8, 6), torch.randn(40, 8)
+    mh.fit(head.requires_grad_(False), features, torch.arange(40) % 4, l2=0.1)
+    traced = torch.jit.trace(lambda rows: head.predict_proba(rows), features)
+    near(traced(features), head.predict_proba(features), 1e-7)
+    assert not traced(features)[:, 4:].any()
+    wide = mh.SoftmaxHead(8, 40, bias=False).requires_grad_(False)
+    traced = torch.jit.trace(lambda rows: wide.predict_top_k(rows, 3).indices, features[:1])
+    assert traced(torch.zeros(1, 8)).tolist() == [[0, 1, 2]]
+
+
+def test_the_best_of_a_wide_row_compile_with_symbolic_sizes():
+    torch.compiler.reset()
+    best = torch.compile(lambda z, k: mh.sample(z, top_k=k), fullgraph=True, dynamic=True, backend="eager")
+    for width, k in ((9000, 20), (12_000, 40)):
+        logits = torch.randn(2, width)
+        assert (best(logits, k)[:, None] == logits.topk(k).indices).any(1).all()
+
+
+@pytest.mark.parametrize("budget", [None, 2**19])
+def test_a_flop_counter_sees_the_products(budget):
+    head = mh.SoftmaxHead(256, 400, memory_budget=budget)
+    features = torch.randn(256, 256, requires_grad=True)
+    with FlopCounterMode(display=False) as counter:
+        head.loss(features, torch.arange(256)).backward()
+    assert counter.get_total_flops() >= 3 * 2 * 256 * 256 * 400

@@ -48,7 +48,7 @@ def check_blocks_are_safe(head: nn.Module, features: Tensor) -> None:
     if why_not_fusable(head) is None or is_sparse(features):
         return
     sample = to_device(
-        features[(slice(_PROBE_LENGTH),) * (features.ndim - 1)], first_parameter(head).device
+        features.detach()[(slice(_PROBE_LENGTH),) * (features.ndim - 1)], first_parameter(head).device
     ).contiguous()
     replay, rows = Replay(head, sample.device), flat(sample)
 

@@ -26,10 +26,10 @@ from manyheads.heads.fitted import (
     steps_between,
 )
 from manyheads.heads.linear import HeadLinear, first_parameter
-from manyheads.heads.sharding import gathered
+from manyheads.heads.sharding import gathered, is_sharded
 from manyheads.matrix import as_tensor
 from manyheads.memory import at_least_float32
-from manyheads.tracing import can_inspect, is_eager, require
+from manyheads.tracing import can_inspect, can_read, is_eager, require, version_of
 
 _SET_BY_HAND = ("temperature", "thresholds", "class_thresholds")
 _UNCALIBRATED = Calibration()
@@ -46,6 +46,7 @@ class CalibratedLinear(HeadLinear):
     num_classes: Any
     # The defaults that were handed out for values that are not set. `head.thresholds[0] = 0.8` edits one of them.
     _lent: dict[str, Tensor]
+    _lent_for: Tensor | None = None  # the fingerprint of the weights that such an edit is meant for
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -104,7 +105,7 @@ class CalibratedLinear(HeadLinear):
             >>> head.temperature
             tensor(1.)
         """
-        vars(self).update(_fitted={}, _lent={})
+        vars(self).update(_fitted={}, _lent={}, _lent_for=None)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -150,12 +151,15 @@ class CalibratedLinear(HeadLinear):
             hold = (self._cutoff_basis() == self._value("cutoff_basis")).all()
             values["cutoffs_hold"] = bool(hold) if can_inspect(hold) else hold
         if "pins" in self._fitted and self._fitted["pins"].shape == (self.num_classes,):
-            # They lapse in silence, so that training can go on to teach those classes.
-            values["pins"] = self._value("pins") * (True if applied else self._is_current())
+            values["pins"] = self._value("pins") * (True if applied else self._pins_hold())
         return Calibration(**values | applied)
 
+    def _pins_hold(self) -> Tensor:
+        """They lapse in silence, so that training can go on to teach those classes."""
+        return ~self.class_prototypes().any(1) if _cannot_hash() else self._is_current()
+
     def _check(self, values: dict[str, Tensor]) -> None:
-        if torch.onnx.is_in_onnx_export() or torch.jit.is_tracing():
+        if _cannot_hash():
             message = "ONNX and TorchScript cannot check that a calibration belongs to its weights; predict once first."
             warnings.warn(message, stacklevel=2)
             return
@@ -173,8 +177,13 @@ class CalibratedLinear(HeadLinear):
         return {name: self._value(name) for name in steps_between("temperature", before) if name in self._fitted}
 
     def _editable(self, name: str) -> Tensor:
-        if name in self._fitted or not can_inspect(first_parameter(self)):
+        if can_inspect(weight := first_parameter(self)):
+            self._adopt_edits()
+        if name in self._fitted or not can_inspect(weight):
             return self._placed(name, self._lent[name]) if name in self._lent else self._value(name)
+        # A hash is too dear for a look at the temperature, and that of sharded weights takes all ranks.
+        if STEPS[name].per_class and not is_sharded(weight):
+            self._lent_for = stamps.recalled(self, "fingerprint", lambda: fingerprint(self))
         if name not in self._lent or self._lent[name].shape != self._default(name).shape:
             with torch.inference_mode(False):
                 self._lent = self._lent | {name: self._default(name)}
@@ -230,7 +239,8 @@ class CalibratedLinear(HeadLinear):
         """These in place of the present values. One that changes nothing counts as not set."""
         steps = [name for name in values.keys() & STEPS.keys() if can_inspect(values[name])]
         defaults = [name for name in steps if STEPS[name].is_default(values[name])]
-        vars(self).update(_fitted={name: one for name, one in values.items() if name not in defaults}, _lent={})
+        self._fitted = {name: one for name, one in values.items() if name not in defaults}
+        self._lent = {name: one for name, one in self._lent.items() if name not in self._fitted}
 
     def _copies(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
         with torch.inference_mode(False):  # so that they can be edited afterwards
@@ -246,10 +256,13 @@ class CalibratedLinear(HeadLinear):
         self._fitted = others | self._copies(pins)
 
     def _adopt_edits(self) -> None:
-        """A default that was handed out and then edited is set from now on, for the weights that the head has now."""
-        if self._lent and (touched := {name: one for name, one in self._lent.items() if one._version}):
-            is_stale = not self._applied() and not self._is_current()
-            self._keep((self._copies({"fingerprint": fingerprint(self)}) if is_stale else self._fitted) | touched)
+        """A default that was handed out and then edited is set from now on."""
+        if not self._lent or not (edited := {name: one for name, one in self._lent.items() if _is_edited(name, one)}):
+            return
+        if self._applied() or self._is_current():
+            return self._keep(self._fitted | edited)
+        meant_for = self._lent_for if edited.keys() - {"temperature"} else None
+        self._keep(self._copies({"fingerprint": fingerprint(self) if meant_for is None else meant_for}) | edited)
 
     def _adopt_loaded(self) -> None:
         """Values that have no fingerprint, as those of format 1, belong to the weights that the head has now."""
@@ -287,9 +300,19 @@ class CalibratedLinear(HeadLinear):
                 f"size mismatch for {name}: {tuple(saved[name].shape)} is not that of this head." for name in misfits
             ]
         elif is_loaded:
+            self.forget_fitted()
             self._keep(self._copies(saved))
         if "cutoffs" in self._fitted and "cutoff_basis" not in self._fitted:
             self._fitted = self._fitted | self._copies({"cutoff_basis": self._cutoff_basis()})
+
+
+def _is_edited(name: str, lent: Tensor) -> bool:
+    """CUDA is waited for only if torch has seen a write."""
+    return (can_read(lent) or version_of(lent) > 0) and lent.ravel().tolist() != [STEPS[name].default] * lent.numel()
+
+
+def _cannot_hash() -> bool:
+    return torch.onnx.is_in_onnx_export() or torch.jit.is_tracing()
 
 
 def saved_values(head: CalibratedLinear) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from manyheads.heads.sharding import gathered
+from manyheads.tracing import is_eager
 
 _CPU_CHUNK, _GPU_CHUNK = 2**17, 2**24  # entries that are hashed at once
 _SMALL_TENSOR = 2**12  # entries
@@ -57,7 +58,7 @@ def _weights_of(head: nn.Module) -> list[Tensor]:
 def _hashes(tensors: Sequence[Tensor], every_rounding: bool) -> Tensor:
     """(tensors, 6) or (tensors, 1). Zeros add nothing to a hash, so small tensors are padded and hashed together."""
     flat = [gathered(tensor).detach().reshape(-1).to(tensors[0].device) for tensor in tensors]
-    if max(one.shape[0] for one in flat) <= _SMALL_TENSOR and not torch.compiler.is_compiling():
+    if max(one.shape[0] for one in flat) <= _SMALL_TENSOR and is_eager():
         return _hash(nn.utils.rnn.pad_sequence([one.float() for one in flat], batch_first=True), every_rounding)
     return torch.cat([_hash(one[None], every_rounding) for one in flat])
 

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from manyheads.heads.fingerprint import adapter_strengths, tensors_of
@@ -27,9 +27,7 @@ class _Stamp:
         weights = tensors_of(head)
         self.findings: dict[str, Any] = {}
         self._fitted, self._marks = head._fitted, _marks(head)
-        flat = [tensor.detach().view(-1) for tensor in weights if tensor.is_cpu and tensor.is_contiguous()]
-        # An odd step, which does not stay in one column.
-        self._samples = [values[:: len(values) // _SAMPLED_ENTRIES | 1] for values in flat]
+        self._samples = [_sample_of(tensor.detach()) for tensor in weights if tensor.is_cpu]
         self._sampled = [sample.tolist() for sample in self._samples]
 
     def holds(self, head: Any) -> bool:
@@ -48,8 +46,9 @@ def recalled(head: nn.Module, name: str, find: Callable[[], Finding]) -> Finding
         return find()
     if (stamp := _STAMPS.get(head)) is None or not stamp.holds(head):
         forget(head)
-        if not all(map(is_plain, tensors_of(head))):
-            return find()  # sharded weights are gathered, which all ranks must do together
+        # Sharded weights are gathered, which all ranks must do together. An inference tensor counts no changes.
+        if not all(is_plain(tensor) and not tensor.is_inference() for tensor in tensors_of(head)):
+            return find()
         _watch_optimizers()
         stamp = _Stamp(head)
     if name not in stamp.findings:
@@ -63,11 +62,17 @@ def forget(head: nn.Module) -> None:
     _STAMPS.pop(head, None)
 
 
+def _sample_of(tensor: Tensor) -> Tensor:
+    """A view of a few entries, at an odd step, which does not stay in one column."""
+    values = tensor.view(-1) if tensor.is_contiguous() else tensor[(0,) * (tensor.ndim - 1)]
+    return values[:: len(values) // _SAMPLED_ENTRIES | 1]
+
+
 def _marks(head: Any) -> list[Any]:
     """A new storage can have the address of one that was freed, so the storage itself is part of the mark."""
     marks: list[Any] = [version_of(value) for value in head._fitted.values()]
     for tensor in tensors_of(head):
-        marks += (version_of(tensor), weakref.ref(tensor.untyped_storage()), tensor.storage_offset())
+        marks += (version_of(tensor), weakref.ref(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape)
     return marks + adapter_strengths(head) if head._modules else marks
 
 

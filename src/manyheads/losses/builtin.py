@@ -18,9 +18,12 @@ from manyheads.losses.targets import LossOptions, TargetReader
 from manyheads.losses.tasks import mean_of
 from manyheads.matrix import is_plain
 from manyheads.memory import upcast
-from manyheads.tracing import lies_within
+from manyheads.tracing import can_read, lies_within
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+
+# torch's binary loss of a sure negative is the difference of two large numbers. Over so many labels the errors add up.
+_MANY_LABELS = 128
 
 
 class BuiltinLoss(NamedTuple):
@@ -30,6 +33,8 @@ class BuiltinLoss(NamedTuple):
     def of(self, logits: Tensor, reduction: str, denominator: Tensor | float | None) -> Tensor:
         """Of logits (..., K), under a reduction of ours, whose mean is 0 if no row counts."""
         rows = logits if logits.ndim == 2 else logits.reshape(-1, logits.shape[-1])
+        if self.is_counted is not None and can_read(rows) and not math.isfinite(rows.detach().sum()):
+            rows = rows.where(self.is_counted[:, None], 0)  # so that an ignored row reaches no gradient
         if reduction == "none":
             return self.reduced(rows, "none").view(logits.shape[:-1])
         if denominator is not None:
@@ -94,7 +99,7 @@ def cross_entropy(target: Tensor, reader: TargetReader) -> BuiltinLoss | None:
 
 def one_vs_rest(target: Tensor, reader: TargetReader) -> BuiltinLoss | None:
     """Of class indices."""
-    if target.dtype != torch.long or target.shape != reader.shape or reader.has("class_weight"):
+    if target.dtype != torch.long or target.shape != reader.shape or not _suits_the_binary_loss(reader):
         return None
     is_counted = reader.counted_classes(indices := target.flatten())
     labels = one_hot(indices if is_counted is None else indices * is_counted, reader.num_classes)
@@ -104,13 +109,19 @@ def one_vs_rest(target: Tensor, reader: TargetReader) -> BuiltinLoss | None:
 
 def binary_cross_entropy(target: Tensor, reader: TargetReader) -> BuiltinLoss | None:
     """Of a table of labels."""
-    if target.shape != (*reader.shape, reader.num_classes) or reader.has("class_weight"):
+    if target.shape != (*reader.shape, reader.num_classes) or not _suits_the_binary_loss(reader):
         return None
     labels = target if target.ndim == 2 else target.reshape(-1, reader.num_classes)
     if labels.dtype == torch.bool or (not labels.is_cuda and lies_within(labels, 0, 1)):
         return BuiltinLoss(_binary_loss(labels, None, reader, outcomes=2), None)
     labels, is_known = reader.known_labels(labels)
     return BuiltinLoss(_binary_loss(labels, is_known, reader, outcomes=2), is_known.any(-1))
+
+
+def _suits_the_binary_loss(reader: TargetReader) -> bool:
+    """Of many labels, the negatives become positives, which `pos_weight` and smoothing do not allow."""
+    is_symmetric = not (reader.has("pos_weight") or reader.smoothing())
+    return not reader.has("class_weight") and (is_symmetric or reader.num_classes < _MANY_LABELS)
 
 
 def _binary_loss(
@@ -124,17 +135,19 @@ def _binary_loss(
         dtype = logits.dtype
         probs = labels if labels.dtype == dtype else labels.to(dtype)
         probs = smoothed(probs, smoothing, outcomes) if smoothing else probs
+        if logits.shape[1] >= _MANY_LABELS:
+            logits, probs = -logits, 1 - probs
         own = None if pos_weight is None else pos_weight.to(dtype)
         # torch's mean is over the labels too. A weight undoes that sooner than one more step in the graph would.
         weight = _number(logits.shape[1], dtype) if reduction == "mean" else is_known
         loss_of = functional.binary_cross_entropy_with_logits
         if reduction == "none":
-            return loss_of(_finite(logits), probs, weight, reduction="none", pos_weight=own).sum(-1)
+            return loss_of(_finite(logits, is_known), probs, weight, reduction="none", pos_weight=own).sum(-1)
         if not logits.is_cuda:
             loss = loss_of(logits, probs, weight, reduction=reduction, pos_weight=own)
             if not math.isnan(loss.item()):
                 return loss
-        return loss_of(_finite(logits), probs, weight, reduction=reduction, pos_weight=own)
+        return loss_of(_finite(logits, is_known), probs, weight, reduction=reduction, pos_weight=own)
 
     return reduced
 
@@ -145,7 +158,7 @@ def _number(value: int, dtype: torch.dtype) -> Tensor:
         return torch.tensor(value, dtype=dtype, device="cpu")
 
 
-def _finite(logits: Tensor) -> Tensor:
-    """torch's binary loss makes NaN of an infinite logit."""
+def _finite(logits: Tensor, is_known: Tensor | None) -> Tensor:
+    """torch's binary loss makes NaN of an infinite logit, and keeps a NaN that has a weight of 0."""
     limits = torch.finfo(logits.dtype)
-    return logits.clamp(limits.min, limits.max)
+    return (logits if is_known is None else logits.where(is_known, 0)).clamp(limits.min, limits.max)

@@ -86,7 +86,8 @@ class _RecomputedLosses(torch.autograd.Function):
         ctx.save_for_backward(features, *parameters)
         ctx.blocks = blocks
         return blocks.laid_out(
-            blocks.losses(take_rows(features, rows), parameters, index) for index, rows in enumerate(blocks.rows)
+            blocks.losses(take_rows(features.detach(), rows), parameters, index)
+            for index, rows in enumerate(blocks.rows)
         )
 
     @staticmethod
