@@ -93,6 +93,14 @@ def refusal(*words):
     return stop.value.code
 
 
+def quiet_trainer(**settings):
+    from lightning.pytorch import Trainer
+
+    return Trainer(
+        **{"enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0} | settings
+    )
+
+
 def shell(*words, **options):
     done = subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=500, check=False, **options)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]

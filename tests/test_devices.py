@@ -367,8 +367,8 @@ def test_validation(method, kind):
         accumulator = MetricAccumulator(head, None, is_shared=False)
         with torch.no_grad():
             accumulator.add(head, features, head.task(target, (200,)))
-        figures = accumulator.metrics.compute().figures
-        return figures["accuracy"], figures["log_loss"], accumulator.weighted_loss()
+        figures = accumulator.compute().figures
+        return [figures[name] for name in ("accuracy", "log_loss", "loss", "weighted_log_loss")]
 
     expected = measured(head, features)
     with PretendDevice(kind):

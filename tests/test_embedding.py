@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from helpers import blobs, near
+from helpers import blobs, near, quiet_trainer
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import manyheads as mh
-from manyheads.pipeline.fits.lightning import quiet_trainer
 from manyheads.training import ClassifierModule, LinearProbe
 
 

@@ -142,7 +142,7 @@ def banking77_words():
 
 def mnist_pixels():
     train = mnist(str(folder() / "mnist")).train
-    return train.features.take().numpy(), train.target.numpy()
+    return train.features.numpy(), train.target.numpy()
 
 
 LOADERS = {

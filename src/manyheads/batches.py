@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from manyheads.errors import InputError, listed
@@ -24,6 +25,20 @@ def as_tuple(batch: Any) -> Any:
     if len(targets) != 1:
         raise InputError(f"a batch has the keys {listed(list(batch))}; give just one of {listed(_TARGET_KEYS)}.")
     return (features_in(batch), targets[0], *([batch["sample_weight"]] if "sample_weight" in batch else []))
+
+
+def weighted_batch(batch: Any) -> Any:
+    """As `as_tuple`, for training. A third item must be unmistakable, since loaders often give ids there."""
+    if isinstance(batch, list | tuple) and len(batch) > 2:
+        third = batch[2]
+        if len(batch) > 3 or not (
+            isinstance(third, Tensor) and (third.is_floating_point() or third.dtype == torch.bool)
+        ):
+            raise InputError(
+                f"a batch has {len(batch)} items, and the third is {getattr(third, 'dtype', type(third).__name__)}. "
+                "Give (features, target), and leave out ids; row weights go third, as floats."
+            )
+    return as_tuple(batch)
 
 
 def features_in(batch: Any) -> Any:

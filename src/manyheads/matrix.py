@@ -193,7 +193,7 @@ class Matrix:
     def for_backbone(self, block: Tensor, dtype: torch.dtype) -> Tensor:
         """Rows that were taken, in their own shape and, unless they are whole numbers, in the backbone's type."""
         block = block.to(dtype) if block.is_floating_point() else block
-        return block.to_dense().unflatten(1, self.row_shape) if self.row_shape else block
+        return as_dense(block).unflatten(1, self.row_shape) if self.row_shape else block
 
     def check_finite(self, source: str = "features") -> None:
         for run in slices(len(self), rows_within(_CHECKED_AT_ONCE, self.row_entries)):

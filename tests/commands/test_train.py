@@ -38,11 +38,11 @@ def test_a_run_its_outputs_and_its_model(method, capsys):
     metrics = train(f"method={method}")
     model, test = mh.load("run/model"), toy2d(0).test
     matrix = np.zeros((4, 4), int)
-    np.add.at(matrix, (test.target, [model.classes.index(name) for name in model.predict(test.features.take())]), 1)
+    np.add.at(matrix, (test.target, [model.classes.index(name) for name in model.predict(test.features)]), 1)
     assert metrics["test"]["confusion_matrix"] == matrix.tolist()
     assert metrics["test"]["accuracy"] > 0.92
     near(
-        -np.log(model.predict_proba(test.features.take())[range(4000), test.target]).mean(),
+        -np.log(model.predict_proba(test.features)[range(4000), test.target]).mean(),
         metrics["test"]["log_loss"],
         1e-5,
     )
@@ -80,13 +80,13 @@ def test_the_classic_recipe_and_where_one_vs_rest_fails():
     metrics = train("+experiment=four_classes", "method=ovr")
     head, data = mh.load("run").head, toy2d(0)
     exact = mh.fit(mh.OneVsRestHead(2, 4), data.train.features, data.train.target, l2=0.001)
-    reached = head.loss(data.train.features.take(), data.train.target) + 0.001 / 2 * head.weight.square().sum()
+    reached = head.loss(data.train.features, data.train.target) + 0.001 / 2 * head.weight.square().sum()
     assert reached.item() == pytest.approx(exact.objective, rel=2e-3)
     assert metrics["test"]["accuracy"] == pytest.approx(0.925, abs=0.015)
     assert metrics["test"]["per_class"]["recall"][3] == pytest.approx(0.77, abs=0.09)
     near(head.sigmoids(torch.tensor([0, 0.6])).sum(), 0.27, 0.03)
     near(head.sigmoids(torch.tensor([-3.0, 3])).sum(), 2.08, 0.21)
-    assert (head.sigmoids(data.test.features.take())[:, 3] > 0.5).float().mean() < 0.005
+    assert (head.sigmoids(data.test.features)[:, 3] > 0.5).float().mean() < 0.005
     assert min(metrics["plane"].values()) > 0.05
 
 
@@ -97,10 +97,10 @@ def test_the_four_classes_over_seeds(method, accuracy, recall):
     figures = []
     for data in map(toy2d, range(12)):
         mh.fit(head := mh.METHODS[method](2, 4), data.train.features, data.train.target, l2=0.001)
-        right = (head.predict(data.test.features.take()) == data.test.target).float()
+        right = (head.predict(data.test.features) == data.test.target).float()
         centre = head.predict_proba(torch.tensor([0, 0.6]))[3]
         figures.append(
-            [right.mean(), right[3000:].mean(), head.loss(data.test.features.take(), data.test.target).item(), centre]
+            [right.mean(), right[3000:].mean(), head.loss(data.test.features, data.test.target).item(), centre]
         )
     means = torch.tensor(figures).mean(0)
     near(means[0], accuracy, 0.005)

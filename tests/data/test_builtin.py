@@ -1,5 +1,6 @@
 import gzip
 import hashlib
+import importlib
 import struct
 import threading
 from functools import partial
@@ -10,14 +11,14 @@ import torch
 from helpers import near, write_digits
 
 import manyheads as mh
-from manyheads.data import mnist
-from manyheads.data.tokens import tokens
-from manyheads.data.toy import toy2d, toy2d_tags
+from manyheads.data import tokens, toy2d, toy2d_tags
+
+mnist = importlib.import_module("manyheads.data.mnist")  # the file, which the function of that name hides
 
 
 def test_the_four_classes():
     data = toy2d(seed=0)
-    points = data.test.features.take().view(4, 1000, 2)
+    points = data.test.features.view(4, 1000, 2)
     assert (data.classes, data.train.target.bincount().tolist()) == (list("ABCD"), [50] * 4)
     near(points.mean(1), [[-2.5, 0], [2.5, 0], [0, 2.8], [0, 0.6]], 0.07)
     near(points.std(1), torch.full((4, 2), 0.7), 0.05)
@@ -29,7 +30,7 @@ def test_a_point_has_no_tag_one_or_several():
 
 def test_each_word_follows_its_context():
     data = tokens(context=2)
-    rows = torch.cat([data.train.features.take(slice(3)), data.train.target[:3, None]], 1)
+    rows = torch.cat([data.train.features[:3], data.train.target[:3, None]], 1)
     assert [" ".join(data.classes[i] for i in row) for row in rows] == [". . the", ". the cat", "the cat sleeps"]
 
 
@@ -37,7 +38,7 @@ def test_each_word_follows_its_context():
 def test_idx_folders(tmp_path, place, zipped):
     images, digits = write_digits(tmp_path / place, zipped)
     data = mnist.mnist(str(tmp_path))
-    near(data.train.features.take(), images.flatten(1) / 255, 0)
+    near(data.train.features, images.flatten(1) / 255, 0)
     assert (data.test.target == digits).all()
     tagged = mnist.mnist(str(tmp_path), multilabel=True)
     assert tagged.classes == ["even", "five or more", "has a loop"]
@@ -68,7 +69,7 @@ def mirror(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setattr(mnist, "MIRROR", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setattr(mnist, "CHECKSUMS", {name: sums[name] for name in mnist.CHECKSUMS})
-        monkeypatch.setattr(mnist.platformdirs, "user_cache_path", lambda name: tmp_path / "cache")
+        monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "cache")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield served
         server.shutdown()
@@ -78,7 +79,7 @@ def test_it_is_downloaded_once(mirror):
     first = mnist.mnist()
     for path in mirror.iterdir():
         path.unlink()
-    near(mnist.mnist().train.features.take(), first.train.features.take(), 0)
+    near(mnist.mnist().train.features, first.train.features, 0)
 
 
 @pytest.mark.parametrize("fault", ["altered", "cut short", "absent"])

@@ -83,7 +83,7 @@ def test_no_copy_learns_from_the_rows_that_it_scores():
     assert made.predictions.p_label.max() < 0.6
     assert made.model.predict_proba(features)[torch.arange(100), target].min() > 0.5
     kept = made.metrics["fit"]["history"][made.metrics["fit"]["kept_epoch"] - 1]
-    assert kept["val_loss"] == pytest.approx(made.metrics["val"]["log_loss"])
+    assert kept["val_weighted_log_loss"] == pytest.approx(made.metrics["val"]["log_loss"])
     module = ClassifierModule.load_from_checkpoint("run/checkpoints/best.ckpt", head=mh.SoftmaxHead(100, 2))
     near(module.head.weight, made.model.head.weight, 0)
 

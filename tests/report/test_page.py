@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from helpers import blobs, train
 
+from manyheads.plots.measured import draw_reliability
 from manyheads.plots.style import as_svg, styled
-from manyheads.report.figures import reliability_figure
+from manyheads.report.figures import figure_of
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 NAMES = ["<b>", "$x$", "večer", "类别", "_a\\frac{[/red]"]
@@ -54,6 +55,7 @@ def test_the_page_stays_small(classes):
 @pytest.mark.parametrize("counts", [[50, 50], [50, 2], [2, 2]])
 def test_the_reliability_diagram_keeps_its_height_whatever_the_bins_hold(counts):
     bins = {"count": counts, "confidence": [0.2, 0.9], "frequency": [0.3, 0.8]}
+    curves = {"Test": {"reliability": bins, "calibration_error": 0.1}}
     with styled():
-        as_svg(figure := reliability_figure(None, {"reliability": bins, "calibration_error": 0.1}))
+        as_svg(figure := figure_of((4.4, 4.4), lambda axes: draw_reliability(axes, curves)))
     assert figure.axes[0].get_position().height > 0.5

@@ -10,6 +10,7 @@ from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 
 import manyheads as mh
+from manyheads.data import mnist
 from manyheads.solver import objective
 from manyheads.solver.bounds import AveragedBound, gap_bound
 from manyheads.solver.columns import MergedColumns
@@ -416,11 +417,9 @@ def test_a_path_solves_each_penalty_in_the_order_given(method, as_if_large):
 )
 def test_known_optima_of_real_data(real_data, data, method, c, optimum):
     needs_whole_install()
-    from manyheads.data.mnist import mnist
-
     if data == "mnist":
         train = mnist(str(real_data / data)).train
-        features, target, classes = train.features.take(), train.target, 10
+        features, target, classes = train.features, train.target, 10
     else:
         arrays = np.load(real_data / data / "train.npz")
         features, target, classes = arrays["features"], arrays["target"], len(arrays["classes"])

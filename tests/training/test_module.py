@@ -4,13 +4,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from helpers import blobs, near
+from helpers import blobs, near, quiet_trainer
 from torch.utils.data import DataLoader, TensorDataset
 
 import manyheads as mh
-from manyheads.data.dataset import Split
-from manyheads.pipeline.fits.lightning import quiet_trainer
-from manyheads.training import ClassifierModule, SplitsDataModule, warm_cosine
+from manyheads.data import Dataset, Split
+from manyheads.training import ClassifierModule, DataModule, warm_cosine
 
 
 def trainer(**settings):
@@ -25,7 +24,7 @@ def test_sgd_approaches_the_exact_optimum(method):
         head, l2=0.01, optimizer=partial(torch.optim.Adam, lr=0.1), scheduler=warm_cosine, label_smoothing=0.1
     )
     trainer(max_epochs=60, limit_val_batches=0).fit(
-        module, SplitsDataModule(Split(features, target, weight), batch_size=50)
+        module, DataModule(Dataset("abcd", Split(features, target, weight), test_fraction=0), 50, val_fraction=0)
     )
     options = {"sample_weight": weight, "label_smoothing": 0.1}
     reached = head.loss(features, target, **options) + 0.01 / 2 * head.weight.square().sum()

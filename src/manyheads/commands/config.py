@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override
 from hydra.errors import HydraException, MissingConfigException
@@ -20,6 +21,13 @@ from manyheads.errors import InputError
 
 CONF = Path(__file__).resolve().parents[1] / "conf"
 Config = dict[str, Any]
+# What a choice implies for the command. Files that said so would not compose in a tree without that group.
+_IMPLIED = {
+    **{f"method={name}": {"fit": "sgd"} for name in ("cosine", "focal", "asymmetric")},
+    **{f"backbone={name}": {"fit": "sgd"} for name in ("mlp", "cnn", "embedding")},
+    "data=tokens": {"backbone": "embedding"},
+    "experiment=four_classes": {"fit": "sgd", "data": "toy2d"},
+}
 
 
 def add_config_dir(arguments: Arguments) -> Path:
@@ -64,8 +72,20 @@ def _first(override: Override) -> str:
 @contextmanager
 def initialised() -> Iterator[None]:
     register_keys()
-    with hydra.initialize_config_dir(str(CONF), job_name="train", version_base="1.3"):
+    for file in CONF.rglob("*.yaml"):
+        _register(file)
+    with hydra.initialize(None, job_name="train", version_base="1.3"):
         yield
+
+
+def _register(file: Path) -> None:
+    """Give Hydra the file, with the choices that it implies."""
+    group, node = None if file.parent == CONF else file.parent.name, OmegaConf.load(file)
+    package = "_global_" if group == "experiment" else None
+    if implied := _IMPLIED.get(f"{group}={file.stem}"):
+        defaults = [{f"override /{name}": choice} for name, choice in implied.items()]
+        node, package = OmegaConf.merge({"defaults": defaults}, node if package else {group: node}), "_global_"
+    ConfigStore.instance().store(file.stem, node, group, package)
 
 
 def resolved(config: DictConfig) -> Config:

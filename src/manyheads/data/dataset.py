@@ -1,15 +1,15 @@
 """What a data set's loader returns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from manyheads.errors import InputError
-from manyheads.matrix import Matrix, as_tensor
-from manyheads.preprocessing.inputs import Inputs
+from manyheads.matrix import as_tensor
+from manyheads.preprocessing.inputs import ArrayInputs, Inputs
 
 
 @dataclass
@@ -17,7 +17,7 @@ class Split:
     """Rows with their targets: what a `Dataset` is made of.
 
     Args:
-        features: (N, D), as `mh.fit` takes them, or a table that is still to be encoded.
+        features: (N, ...), as a tensor, an array or a sparse matrix. They are kept as a tensor.
         target: Class indices (N,), or a table (N, K) as `head.loss` takes it, which is kept as given.
         weight: (N,), each row's weight.
         groups: (N,) integers. Rows of one group are never split apart.
@@ -25,7 +25,7 @@ class Split:
         times: (N,) numbers. If there are any, the rows that are held out are the latest.
 
     Example:
-        >>> from manyheads.data.dataset import Split
+        >>> from manyheads.data import Split
         >>> len(Split(torch.randn(6, 2), [0, 1, 0, 1, 0, 1]))
         6
     """
@@ -38,7 +38,7 @@ class Split:
     times: Tensor | None = None
 
     def __post_init__(self) -> None:
-        self.features = self.features if hasattr(self.features, "subset") else Matrix.of(self.features)
+        self.features = self.features if hasattr(self.features, "subset") else as_tensor(self.features, "features")
         self.target = as_tensor(self.target, "target")
         self.weight, self.groups, self.origin, self.times = (
             None if part is None else as_tensor(part, "each part of a Split")
@@ -54,6 +54,14 @@ class Split:
     def __len__(self) -> int:
         return len(self.target)
 
+    def as_matrix(self) -> "Split":
+        """With features whose subsets copy nothing, as a run holds them."""
+        return (
+            replace(self, features=ArrayInputs(None).encode(self.features))
+            if isinstance(self.features, Tensor)
+            else self
+        )
+
     def positions(self, rows: Tensor) -> Tensor:
         """Of some rows, in the input that they came from."""
         return rows if self.origin is None else self.origin[rows]
@@ -62,7 +70,9 @@ class Split:
         rows = rows.nonzero()[:, 0] if rows.dtype == torch.bool else rows
         parts = (self.weight, self.groups, self.times)
         weight, groups, times = (None if part is None else part[rows] for part in parts)
-        return Split(self.features.subset(rows), self.target[rows], weight, groups, self.positions(rows), times)
+        return Split(
+            self.as_matrix().features.subset(rows), self.target[rows], weight, groups, self.positions(rows), times
+        )
 
 
 @dataclass
@@ -76,7 +86,7 @@ class Dataset:
         name: What the report calls it.
 
     Example:
-        >>> from manyheads.data.dataset import Dataset, Split
+        >>> from manyheads.data import Dataset, Split
         >>> Dataset(["left", "right"], Split(torch.randn(6, 2), [0, 1, 0, 1, 0, 1])).classes
         ['left', 'right']
     """

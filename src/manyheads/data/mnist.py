@@ -9,7 +9,6 @@ import urllib.request
 import zlib
 from pathlib import Path
 
-import platformdirs
 import torch
 from torch import Tensor
 
@@ -31,7 +30,20 @@ _BROKEN_GZIP = (OSError, EOFError, zlib.error)
 
 
 def mnist(root: str | None = None, multilabel: bool = False) -> Dataset:
-    folder = Path(root).expanduser() if root else download(platformdirs.user_cache_path("manyheads") / "mnist")
+    """60,000 training and 10,000 test digits, as rows of 784 pixels from 0 to 1.
+
+    Args:
+        root: A folder of the four IDX files. By default they are downloaded once into the user's cache.
+        multilabel: Whether each digit has the tags even, five or more, and has a loop, in place of its class.
+
+    Example:
+        >>> from manyheads.data import mnist
+        >>> mnist().train.features.shape  # doctest: +SKIP
+        torch.Size([60000, 784])
+    """
+    from platformdirs import user_cache_path  # which the core does without
+
+    folder = Path(root).expanduser() if root else download(user_cache_path("manyheads") / "mnist")
     files = {name: _find(folder, name) for name in CHECKSUMS}
     if missing := [name for name, path in files.items() if path is None]:
         raise InputError(f"{folder} lacks {', '.join(missing)}. {_where_to_put(folder)}")
@@ -44,7 +56,7 @@ def mnist(root: str | None = None, multilabel: bool = False) -> Dataset:
     def split(images: Tensor, digits: Tensor) -> Split:
         if len(digits) and digits.max() > 9:
             raise InputError(f"{folder} holds the label {int(digits.max())}; data=mnist reads the digits 0 to 9.")
-        return Split(inputs.encode(images), tags[digits.long()] if multilabel else digits)
+        return Split(inputs.encode(images).table, tags[digits.long()] if multilabel else digits)
 
     classes = list(TAGS) if multilabel else [str(digit) for digit in range(10)]
     return Dataset(

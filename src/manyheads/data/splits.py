@@ -38,7 +38,8 @@ class Splits:
 
 def make_splits(dataset: Dataset, seed: int, *, conformal_fraction: float = 0) -> Splits:
     """Draw the splits that the data set does not bring, then encode all of them as the training rows dictate."""
-    train, val, test = dataset.train, dataset.val, dataset.test
+    train = dataset.train.as_matrix()
+    val, test = (None if split is None else split.as_matrix() for split in (dataset.val, dataset.test))
     if train.target.ndim == 1 and (train.target < 0).any():
         raise InputError(f"{dataset.name} has the class index {int(train.target.min())}; leave unlabelled rows out.")
     if not 0 <= dataset.test_fraction <= 0.5:

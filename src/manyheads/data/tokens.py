@@ -17,7 +17,16 @@ def words_of(text: str) -> list[str]:
 
 
 def tokens(context: int = 3) -> Dataset:
-    """Each word with the few before it. A sentence stays whole, in training or in test."""
+    """Each word with the few before it. A sentence stays whole, in training or in test.
+
+    Args:
+        context: How many words there are in a row, as indices into the classes.
+
+    Example:
+        >>> from manyheads.data import tokens
+        >>> tokens().train.features.shape[1:]
+        torch.Size([3])
+    """
     if not isinstance(context, int) or not 1 <= context <= 64:
         raise InputError(f"data.context is {context!r}; give a number of words from 1 to 64.")
     corpus = files("manyheads.data").joinpath("corpus.txt").read_text(encoding="utf-8")

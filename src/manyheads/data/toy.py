@@ -10,8 +10,20 @@ CENTRES = {"A": (-2.5, 0.0), "B": (2.5, 0.0), "C": (0.0, 2.8), "D": (0.0, 0.6)}
 TAG_BORDERS = {"east": (1.0, 0.2, -0.8), "north": (-0.2, 1.0, -0.8), "west": (-0.8, 0.6, -1.2)}
 
 
-def toy2d(seed: int, train_per_class: int = 50, test_per_class: int = 1000, spread: float = 0.7) -> Dataset:
-    """Four Gaussians. D lies between the others, so no line parts it from the rest."""
+def toy2d(seed: int = 0, train_per_class: int = 50, test_per_class: int = 1000, spread: float = 0.7) -> Dataset:
+    """Four Gaussians. D lies between the others, so no line parts it from the rest.
+
+    Args:
+        seed: Of the draw.
+        train_per_class, test_per_class: Rows.
+        spread: The standard deviation of each class.
+
+    Example:
+        >>> from manyheads.data import toy2d
+        >>> rows = toy2d().train
+        >>> torch.utils.data.TensorDataset(rows.features, rows.target)[0][0].shape
+        torch.Size([2])
+    """
     _check_sizes(spread, train_per_class=train_per_class, test_per_class=test_per_class)
     generator = torch.Generator().manual_seed(seed)
     centres = torch.tensor(list(CENTRES.values()))
@@ -23,8 +35,19 @@ def toy2d(seed: int, train_per_class: int = 50, test_per_class: int = 1000, spre
     return Dataset(list(CENTRES), draw(train_per_class), test=draw(test_per_class), name="toy2d")
 
 
-def toy2d_tags(seed: int, train_rows: int = 400, test_rows: int = 4000, spread: float = 0.3) -> Dataset:
-    """Three half-planes that overlap and have blurred edges, so that a point has no tag, one or several."""
+def toy2d_tags(seed: int = 0, train_rows: int = 400, test_rows: int = 4000, spread: float = 0.3) -> Dataset:
+    """Three half-planes that overlap and have blurred edges, so that a point has no tag, one or several.
+
+    Args:
+        seed: Of the draw.
+        train_rows, test_rows: How many.
+        spread: The blur of each tag's edge.
+
+    Example:
+        >>> from manyheads.data import toy2d_tags
+        >>> toy2d_tags().train.target.shape
+        torch.Size([400, 3])
+    """
     _check_sizes(spread, train_rows=train_rows, test_rows=test_rows)
     generator = torch.Generator().manual_seed(seed)
     borders = torch.tensor(list(TAG_BORDERS.values()))

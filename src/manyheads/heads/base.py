@@ -34,7 +34,7 @@ from manyheads.heads.routes import (
 from manyheads.heads.scoring import Scoring, read_scores, scoring_of
 from manyheads.losses.builtin import builtin_loss
 from manyheads.losses.statistics import Statistics
-from manyheads.losses.targets import IGNORE_INDEX, LossOptions, Route, TargetReader, check_option_names
+from manyheads.losses.targets import IGNORE_INDEX, LabelIndices, LossOptions, Route, TargetReader, check_option_names
 from manyheads.losses.tasks import Task
 from manyheads.matrix import as_tensor
 from manyheads.memory import at_least_float32
@@ -285,19 +285,23 @@ class Head(CalibratedLinear, ABC):
         reader = TargetReader(logits.shape[:-1], self.num_classes, logits.device, options, "dense")
         return logit_values(self._task(target, reader, z_loss), logits).reduced(reduction, denominator)
 
-    def task(self, target: Any, shape: tuple[int, ...], **options: Unpack[LossOptions]) -> Task:
+    def task(
+        self, target: Any, shape: tuple[int, ...], *, may_wait: bool = True, **options: Unpack[LossOptions]
+    ) -> Task:
         """The target as the loss reads it: checked, flattened to N rows, and with each row's weight.
 
         Args:
             target, options: As in `loss`.
             shape: The leading shape (...) of the features.
+            may_wait: If not, a bad value on CUDA fails on the device, as it does in `loss`.
 
         Example:
             >>> mh.SoftmaxHead(16, 5).task(torch.tensor([[3, -100]]), (1, 2)).weight
             tensor([1., 0.])
         """
         check_option_names(options)
-        return self._task(target, self._reader(tuple(shape), options, None))
+        route: Route = "bounded" if isinstance(target, LabelIndices) else "dense"
+        return self._task(target, self._reader(tuple(shape), options, None if may_wait else route))
 
     # The distribution of `predict_proba`, with gradients and within the memory budget.
 

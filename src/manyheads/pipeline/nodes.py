@@ -14,7 +14,9 @@ def target_of(node: Node) -> Any:
     if (target := node.get("_target_")) is None:
         raise InputError(f"the arguments {listed(list(node))} are given, but not what they are for; name that too.")
     try:
-        return pkgutil.resolve_name(target) if isinstance(target, str) else target
+        found = pkgutil.resolve_name(target) if isinstance(target, str) else target
+        # manyheads.data.mnist names a file and also the function that its package exports.
+        return pkgutil.resolve_name(":".join(target.rsplit(".", 1))) if inspect.ismodule(found) else found
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(f"cannot find _target_ {target!r}: {error}") from error
 

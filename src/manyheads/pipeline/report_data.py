@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 
 from manyheads.data.dataset import Split
-from manyheads.heads import OneVsRestHead
-from manyheads.heads.linear import first_parameter
 from manyheads.io.images import read_image
-from manyheads.matrix import Matrix
-from manyheads.memory import upcast
+from manyheads.matrix import Matrix, as_dense
 from manyheads.metrics.base import Evaluation
+from manyheads.metrics.plane import Plane
 from manyheads.model import Model
 from manyheads.pipeline.predictions import ScoredSplit
 from manyheads.pipeline.reading.origins import Origins
@@ -22,27 +20,6 @@ from manyheads.preprocessing.inputs import ArrayInputs, PixelInputs, TokenInputs
 
 MOST_DRAWN_CLASSES = 10
 _PHOTO_SIZE = (160, 160)
-_STEPS, _MOST_POINTS = 500, 600
-
-
-@dataclass(frozen=True)
-class Plane:
-    """A model's answers over a grid around the training rows. The grid's tables are (rows, columns, ...)."""
-
-    names: list[str] | None  # of the two features, if they are a table's columns
-    x: np.ndarray
-    y: np.ndarray
-    points: np.ndarray  # (n, 2), some training rows
-    target: np.ndarray
-    decided: np.ndarray
-    margins: np.ndarray | None  # for each class or label that has a border of its own: 0 on that border
-    positives: np.ndarray | None  # how many yes-or-no models say yes, where the prediction may overrule them
-
-    def shares(self) -> dict[str, float]:
-        """The shares of the plane in which no yes-or-no model says yes, and in which several do."""
-        if self.positives is None:
-            return {}
-        return {"no_yes": float((self.positives == 0).mean()), "several_yes": float((self.positives > 1).mean())}
 
 
 class Mistake(NamedTuple):
@@ -110,22 +87,4 @@ def _plane(model: Model, train: Split) -> Plane | None:
     has_two_axes = model.inputs.width == 2 and (isinstance(model.inputs, ArrayInputs) or len(names or []) == 2)
     if not has_two_axes or len(model.classes) > MOST_DRAWN_CLASSES:
         return None
-    shown = torch.randperm(len(train), generator=torch.Generator().manual_seed(0))[:_MOST_POINTS]
-    points = train.features.take(shown).to_dense().double().cpu().numpy()
-    low, high = points.min(0), points.max(0)
-    margin = np.where(high > low, 0.1 * (high - low), 1)
-    x, y = np.linspace(low - margin, high + margin, _STEPS).T
-    scores = torch.from_numpy(model.read(Matrix.of(np.stack(np.meshgrid(x, y), -1)), upcast))
-    scores, predictor = scores.to(first_parameter(model.head).device), model.head.predictor()
-    decided, says_yes = predictor.decide(scores), scores > 0 if isinstance(model.head, OneVsRestHead) else None
-    margins = scores if says_yes is not None else None
-    if decided.ndim == 2:
-        margins = predictor.probabilities(scores) - predictor.calibration.thresholds
-
-    def on_grid(values: Tensor) -> np.ndarray:
-        return values.unflatten(0, (_STEPS, _STEPS)).cpu().numpy()
-
-    tables = [
-        None if part is None else on_grid(part) for part in (margins, None if says_yes is None else says_yes.sum(-1))
-    ]
-    return Plane(names, x, y, points, train.target[shown].cpu().numpy(), on_grid(decided), *tables)
+    return Plane.of(model.encoded_scoring(train.features), as_dense(train.target), names)

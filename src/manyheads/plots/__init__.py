@@ -1,1 +1,206 @@
-"""Plots."""
+"""Plots of a head or a `Model`. Each draws into `ax`, or into a new pyplot figure, and returns the axes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+
+from manyheads.errors import InputError
+from manyheads.heads.scoring import Scoring
+from manyheads.matrix import as_tensor
+from manyheads.metrics.base import thinned
+from manyheads.metrics.classes import LARGEST_MATRIX
+from manyheads.metrics.measure import measure
+from manyheads.metrics.plane import Plane
+from manyheads.plots.measured import confusion_size, draw_confusion, draw_reliability, draw_roc
+from manyheads.plots.regions import REGIONS_SIZE, draw_regions
+from manyheads.plots.style import PALETTE, percent, short, styled
+from manyheads.ranking import Cuts
+from manyheads.sampling import entropy_bits, token_probs
+from manyheads.scored import held_out_rows
+
+__all__ = ["confusion_matrix", "decision_regions", "reliability", "roc", "temperatures"]
+
+_MOST_TOKENS = 10
+_SIZE = (4.4, 4.2)
+
+
+def decision_regions(
+    model: Any, features: Any, target: Any = None, *, names: Sequence[Any] | None = None, ax: Axes | None = None
+) -> Axes:
+    """What is predicted over the plane of two features. For one-vs-rest, also where no model says yes and where
+    several do.
+
+    Args:
+        model: A head, or a `Model`.
+        features: (N, 2), which set the window and are drawn as points. For a `Model`, rows as `predict` takes them.
+        target: As in `head.loss`, to colour the points by. For a `Model`, the labels, or the name of their column.
+        names: Of the K classes. By default the model's own, or their indices.
+        ax: Where to draw.
+
+    Example:
+        >>> from manyheads import data, plots
+        >>> head, rows = mh.OneVsRestHead(2, 4), data.toy2d().train
+        >>> result = mh.fit(head, rows.features, rows.target, l2=0.001)
+        >>> plots.decision_regions(head, rows.features, rows.target, names="ABCD").figure.savefig("regions.png")
+    """
+    scoring = model.scoring(features, target)
+    if scoring.features.width != 2 or not len(scoring.features):
+        shape = (len(scoring.features), scoring.features.width)
+        raise InputError(f"regions are drawn over two features, and these rows have the shape {shape} once encoded.")
+    known = None
+    if target is not None:
+        task = scoring.head.task(scoring.target, scoring.shape)
+        known = task.dense_target(slice(None))
+        if not scoring.head.multilabel:
+            known = (known if known.ndim == 1 else known.argmax(-1)).masked_fill(task.weight == 0, -1)
+    plane = Plane.of(scoring, known, getattr(getattr(model, "inputs", None), "names", None))
+    with _drawing(ax, REGIONS_SIZE) as axes:
+        draw_regions(axes, plane, _names(model, scoring, names))
+    return axes
+
+
+def confusion_matrix(
+    model: Any, features: Any, target: Any, *, names: Sequence[Any] | None = None, ax: Axes | None = None
+) -> Axes:
+    """The true classes in rows and the predicted ones in columns. For labels, each one's four outcomes.
+
+    Args:
+        model, target, names, ax: As in `decision_regions`.
+        features: (..., D). For a `Model`, rows as `predict` takes them.
+
+    Example:
+        >>> from manyheads import plots
+        >>> axes = plots.confusion_matrix(mh.SoftmaxHead(16, 3), torch.randn(90, 16), torch.arange(90) % 3)
+    """
+    scoring = model.scoring(features, target)
+    if (matrix := _measured(scoring).get("confusion_matrix")) is None:
+        raise InputError(
+            f"a matrix is drawn for up to {LARGEST_MATRIX:,} classes; mh.evaluate lists the most confused."
+        )
+    classes = _names(model, scoring, names)
+    with _drawing(ax, confusion_size(matrix, classes)) as axes:
+        draw_confusion(axes, matrix, classes)
+    return axes
+
+
+def reliability(model: Any, features: Any, target: Any, *, ax: Axes | None = None) -> Axes:
+    """How often the probabilities came true, against what they said, with the number of rows in each bin below.
+
+    Args:
+        model, features, target, ax: As in `confusion_matrix`.
+
+    Example:
+        >>> from manyheads import plots
+        >>> axes = plots.reliability(mh.SoftmaxHead(16, 3), torch.randn(90, 16), torch.arange(90) % 3)
+    """
+    figures = _measured(model.scoring(features, target))
+    with _drawing(ax, _SIZE) as axes:
+        draw_reliability(axes, {"Calibration": figures})
+    return axes
+
+
+def roc(model: Any, features: Any, target: Any, *, names: Sequence[Any] | None = None, ax: Axes | None = None) -> Axes:
+    """The ROC curve of the positive one of two classes. Of more, that of each of the commonest against the rest.
+
+    Args:
+        model, features, target, names, ax: As in `confusion_matrix`. The positive class of a head is class 1.
+
+    Example:
+        >>> from manyheads import plots
+        >>> axes = plots.roc(mh.SoftmaxHead(16, 2), torch.randn(90, 16), torch.arange(90) % 2)
+    """
+    scoring = model.scoring(features, target)
+    head, predictor, blocks = scoring.head, scoring.head.predictor(), held_out_rows(scoring)
+    target = torch.cat([block.target for block in blocks]).cpu()
+    target = target.argmax(-1) if target.ndim == 2 and not head.multilabel else target
+    if head.num_classes == 2 and not head.multilabel:
+        shown = [getattr(model, "positive_index", 1)]
+    else:
+        rows = (target > 0.5).sum(0) if head.multilabel else target.bincount()
+        shown = sorted(rows.argsort(descending=True, stable=True)[: len(PALETTE)].tolist())
+    # In float64, since sure rows would tie at a probability of 1.
+    probs = torch.cat([predictor.probabilities(block.scores.double())[:, shown] for block in blocks]).cpu()
+    classes, curves = _names(model, scoring, names), []
+    for index, own in zip(shown, probs.T, strict=True):
+        truth = target[:, index] if head.multilabel else (target == index).float()
+        cuts = Cuts.of(own, truth > 0.5, (truth >= 0).double())
+        if cuts.has_both_outcomes:
+            curves.append((classes[index], thinned(*cuts.roc_curve()), float(cuts.roc_auc())))
+    if not curves:
+        raise InputError("a ROC curve needs rows with a class and rows without it, and these are all alike.")
+    with _drawing(ax, _SIZE) as axes:
+        draw_roc(axes, curves)
+    return axes
+
+
+def temperatures(
+    logits: Any,
+    temperatures: Sequence[float] = (0.5, 1, 2),
+    *,
+    names: Sequence[Any] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """One distribution under several temperatures, as bars for its likeliest classes.
+
+    Args:
+        logits: (K,). For a head's calibrated ones, `head.log_probabilities(head(row))`.
+        temperatures: As in `mh.token_probs`.
+        names, ax: As in `decision_regions`.
+
+    Example:
+        >>> from manyheads import plots
+        >>> axes = plots.temperatures(torch.tensor([3.0, 2.2, -0.5]), [0.5, 1, 2], names=["day", "evening", "dog"])
+    """
+    logits = as_tensor(logits, "logits").detach().cpu().squeeze()
+    if logits.ndim != 1 or not 0 < len(temperatures) <= len(PALETTE):
+        raise InputError(
+            f"there are logits of shape {tuple(logits.shape)} and {len(temperatures)} temperatures; "
+            f"give one row of logits, and from 1 to {len(PALETTE)} temperatures."
+        )
+    tokens, best = _checked_names(names, len(logits)), logits.argsort(descending=True, stable=True)[:_MOST_TOKENS]
+    distributions, width = [token_probs(logits, float(one)) for one in temperatures], 0.8 / len(temperatures)
+    with _drawing(ax, (6.4, 3.4)) as axes:
+        for place, (temperature, probs) in enumerate(zip(temperatures, distributions, strict=True)):
+            starts, label = (
+                np.arange(len(best)) - 0.4 + place * width,
+                f"T = {temperature:g}: {entropy_bits(probs):.2f} bits",
+            )
+            axes.bar(starts, probs[best].tolist(), width, align="edge", color=PALETTE[place], label=label)
+        axes.set_xticks(range(len(best)), [short(tokens[index], 10) for index in best.tolist()], parse_math=False)
+        axes.set_ylabel("Probability")
+        axes.yaxis.set_major_formatter(percent())
+        axes.legend(loc="upper right")
+    return axes
+
+
+@contextmanager
+def _drawing(ax: Axes | None, size: tuple[float, float]) -> Iterator[Axes]:
+    """Axes that are given keep their own style. In any, a name such as $x$ stays text."""
+    if ax is not None:
+        with matplotlib.rc_context({"text.parse_math": False}):
+            yield ax
+        return
+    from matplotlib import pyplot
+
+    pyplot.get_backend()  # which is chosen once, and so not inside a style that is undone
+    with styled():
+        yield pyplot.figure(figsize=size).subplots()
+
+
+def _measured(scoring: Scoring) -> dict[str, Any]:
+    return measure(scoring.head, held_out_rows(scoring), None, None).figures
+
+
+def _names(model: Any, scoring: Scoring, names: Sequence[Any] | None) -> list[str]:
+    return _checked_names(getattr(model, "classes", None) if names is None else names, scoring.head.num_classes)
+
+
+def _checked_names(names: Sequence[Any] | None, count: int) -> list[str]:
+    if names is not None and len(names) != count:
+        raise InputError(f"names has {len(names)} entries; give one for each of {count:,} classes.")
+    return [str(name) for name in (range(count) if names is None else names)]

@@ -3,30 +3,42 @@
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
-from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from matplotlib.transforms import offset_copy
 
-from manyheads.pipeline.report_data import Plane
+from manyheads.metrics.plane import Plane
 from manyheads.plots.style import INK, MUTED, PALETTE, short
 
+REGIONS_SIZE = (5.2, 5.0)
 _NOBODY = "#4a545e"
 
 
-def plane_figure(plane: Plane, classes: list[str], title: str) -> Figure:
-    figure = Figure(figsize=(5.2, 5.0))
-    axes = figure.subplots()
-    colours = np.array([to_rgb(colour) for colour in PALETTE[: len(classes)]])
-    extras = (_draw_classes if plane.target.ndim == 1 else _draw_labels)(axes, plane, colours)
-    dots = [Line2D([], [], marker="o", linestyle="", color=tuple(colour)) for colour in colours]
-    names = [short(name, 18) for name in classes]
-    spacing: Any = {"ncols": 4, "columnspacing": 1.2, "handletextpad": 0.5}
-    figure.legend([*dots, *extras.values()], [*names, *extras], loc="outside lower center", **spacing)
+def draw_regions(axes: Axes, plane: Plane, classes: list[str]) -> None:
+    """Classes that are too many for colours that can be told apart get no legend."""
+    is_named = len(classes) <= len(PALETTE)
+    many = colormaps["turbo"](np.linspace(0.05, 0.95, len(classes)))[:, :3]
+    colours = np.array([to_rgb(colour) for colour in PALETTE[: len(classes)]]) if is_named else many
+    extras = (_draw_classes if plane.decided.ndim == 2 else _draw_labels)(axes, plane, colours)
+    dots = [Line2D([], [], marker="o", linestyle="", color=tuple(colour)) for colour in colours if is_named]
+    names = [short(name, 18) for name in classes if is_named]
+    if dots or extras:
+        below = offset_copy(axes.transAxes, axes.get_figure(root=True), y=-30, units="points")
+        spacing: Any = {"ncols": 4, "columnspacing": 1.2, "handletextpad": 0.5, "frameon": False}
+        axes.legend(
+            [*dots, *extras.values()],
+            [*names, *extras],
+            loc="upper center",
+            bbox_to_anchor=(0.5, 0),
+            bbox_transform=below,
+            **spacing,
+        )
     across, up = [f"{short(name)} (standardised)" for name in plane.names] if plane.names else ["x₁", "x₂"]
-    axes.set(xlabel=across, ylabel=up, title=title, xlim=plane.x[[0, -1]], ylim=plane.y[[0, -1]])
+    axes.set(xlabel=across, ylabel=up, xlim=plane.x[[0, -1]], ylim=plane.y[[0, -1]])
     axes.spines[:].set_visible(True)
-    return figure
 
 
 def _draw_classes(axes: Any, plane: Plane, colours: np.ndarray) -> dict[str, Any]:
@@ -45,21 +57,23 @@ def _draw_classes(axes: Any, plane: Plane, colours: np.ndarray) -> dict[str, Any
             "own border": Line2D([], [], color=INK, linestyle="--", linewidth=1.2),
         }
     _shade(axes, plane, shade)
-    axes.scatter(*plane.points.T, c=colours[plane.target], s=16, edgecolors="white", linewidths=0.5, zorder=3)
+    # A point with no class, which is −1, is grey.
+    of_points = np.vstack([colours, to_rgb(MUTED)])[[-1] if plane.target is None else plane.target]
+    axes.scatter(*plane.points.T, c=of_points, s=16, edgecolors="white", linewidths=0.5, zorder=3)
     return extras
 
 
 def _draw_labels(axes: Any, plane: Plane, colours: np.ndarray) -> dict[str, Any]:
     """Each label tints its region, and a point wears one ring for each of its labels."""
     _shade(axes, plane, np.where(plane.decided[..., None], 0.8 + 0.2 * colours, 1).prod(2))
-    present = plane.target > 0.5
+    present = np.zeros((len(plane.points), len(colours)), bool) if plane.target is None else plane.target > 0.5
     _draw_borders(axes, plane, "-", colours)
     axes.scatter(*plane.points[~present.any(1)].T, color=MUTED, s=10, marker="x", linewidths=0.7, zorder=3)
     inside = present[:, ::-1].cumsum(1)[:, ::-1]
     for label, colour in enumerate(colours):
         has = present[:, label]
         axes.scatter(*plane.points[has].T, color=colour, s=(1 + 2.6 * inside[has, label]) ** 2, linewidths=0, zorder=3)
-    return {"no label": Line2D([], [], color=MUTED, marker="x", linestyle="")}
+    return {} if plane.target is None else {"no label": Line2D([], [], color=MUTED, marker="x", linestyle="")}
 
 
 def _draw_borders(axes: Any, plane: Plane, style: str, colours: np.ndarray) -> None:

@@ -9,8 +9,9 @@ from typing import Any
 
 import matplotlib
 from matplotlib import font_manager
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 
 INK, MUTED, FAINT, BLUE, ORANGE = "#1f2933", "#616e7c", "#d9dee3", "#2166ac", "#d9731a"
 PALETTE = [BLUE, ORANGE, "#2a9d6f", "#b5369a", "#c9a400", "#4fb3d9", "#8c564b", "#7a5cc7", "#d1495b", "#6b7b33"]
@@ -48,6 +49,18 @@ def short(name: str, most: int = 26) -> str:
 
 def percent() -> PercentFormatter:
     return PercentFormatter(1, decimals=0)
+
+
+def shares_axes(axes: Axes, x_label: str, y_label: str) -> Axes:
+    axes.set(xlim=(0, 1), ylim=(0, 1), xlabel=x_label, ylabel=y_label)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(percent())
+    return axes
+
+
+def plain_log_ticks(axis: Any, template: str) -> None:
+    axis.set_major_formatter(FuncFormatter(lambda value, _: template.format(value).replace("e-0", "e-")))
+    axis.set_minor_formatter(NullFormatter())
 
 
 def as_png(figure: Figure) -> bytes:

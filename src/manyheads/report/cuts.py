@@ -7,8 +7,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from manyheads.plots.style import BLUE, FAINT, ORANGE, percent, short
+from manyheads.plots.measured import draw_roc
+from manyheads.plots.style import BLUE, FAINT, ORANGE, shares_axes, short
 from manyheads.report.figures import panels_figure
+
+_SIZE = (4.4, 3.9)
 
 
 def precision_recall_figure(curves: dict[int, Tensor], labels: list[str], per_class: Any, cuts: list[float]) -> Figure:
@@ -23,14 +26,14 @@ def precision_recall_figure(curves: dict[int, Tensor], labels: list[str], per_cl
     return figure
 
 
-def roc_figure(curve: Tensor, measured: dict[str, Any], positive: int) -> Figure:
-    figure, axes = _shares_figure("False positive rate", "Recall")
-    axes.plot([0, 1], [0, 1], color=FAINT, zorder=0)
-    axes.plot(*curve.numpy(), color=BLUE, clip_on=False, label=f"ROC AUC {measured['roc_auc']:.3f}")
+def roc_figure(curve: Tensor, measured: dict[str, Any], positive: int, name: str) -> Figure:
+    figure = Figure(figsize=_SIZE)
+    draw_roc(axes := figure.subplots(), [(name, curve, measured["roc_auc"])])
     negatives = np.delete(measured["confusion_matrix"], positive, 0) if "confusion_matrix" in measured else None
     if negatives is not None:
         _mark(axes, negatives[:, positive].sum() / negatives.sum(), measured["recall"], "The model's threshold")
-    axes.legend(loc="lower right")
+    lines = axes.lines[1:]
+    axes.legend(lines, [str(line.get_label()) for line in lines], loc="lower right")
     return figure
 
 
@@ -60,12 +63,8 @@ def answered_figure(curve: Tensor, measured: dict[str, Any]) -> Figure:
 
 
 def _shares_figure(x_label: str, y_label: str) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(4.4, 3.9))
-    axes = figure.subplots()
-    axes.set(xlim=(0, 1), ylim=(0, 1), xlabel=x_label, ylabel=y_label)
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(percent())
-    return figure, axes
+    figure = Figure(figsize=_SIZE)
+    return figure, shares_axes(figure.subplots(), x_label, y_label)
 
 
 def _mark(axes: Any, x: float, y: float, label: str) -> None:

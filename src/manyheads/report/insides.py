@@ -1,18 +1,14 @@
-"""Pictures of what a model has learnt: its weights as images, and its next word at several temperatures."""
+"""Pictures of what a model has learnt: its weights as images."""
 
 import io
 import math
 from typing import Any
 
-import torch
 from matplotlib import image
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from manyheads.plots.style import BLUE, ORANGE, data_url, percent, short
-from manyheads.sampling import entropy_bits, token_probs
-
-TEMPERATURES = (0.5, 1.0, 2.0)
+from manyheads.plots.style import data_url, short
 
 
 def weights_figure(prototypes: Tensor, shape: list[int], classes: list[str]) -> Figure:
@@ -35,25 +31,3 @@ def picture_url(pixels: Tensor, shape: list[int]) -> str:
 def photo_url(photo: Any) -> str:
     photo.save(content := io.BytesIO(), "png")
     return data_url(content.getvalue())
-
-
-def temperature_figure(logits: Tensor, words: list[str]) -> Figure:
-    figure = Figure(figsize=(9, 2.8))
-    *bars, curve = figure.subplots(1, len(TEMPERATURES) + 1)
-    best = logits.topk(min(10, len(words))).indices
-    for axes, temperature in zip(bars, TEMPERATURES, strict=True):
-        probs = token_probs(logits, temperature)
-        axes.barh(range(len(best)), probs[best].tolist(), color=BLUE)
-        axes.set_yticks(range(len(best)), [short(words[word], 14) if axes is bars[0] else "" for word in best.tolist()])
-        axes.set(
-            title=f"T = {temperature:g}: {entropy_bits(probs):.2f} bits", xlim=(0, 1), ylim=(len(best) - 0.4, -0.6)
-        )
-        axes.xaxis.set_major_formatter(percent())
-    for temperatures, style, colour in (
-        (torch.linspace(0.05, 4, 80), "-", BLUE),
-        (torch.tensor(TEMPERATURES), "o", ORANGE),
-    ):
-        entropies = entropy_bits(token_probs(logits.expand(len(temperatures), -1), temperatures))
-        curve.plot(temperatures.tolist(), entropies.tolist(), style, color=colour)
-    curve.set(xlabel="Temperature", title="Entropy in bits", ylim=(0, math.log2(len(words))))
-    return figure

@@ -4,9 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from matplotlib.figure import Figure
-
-from manyheads.report import figures
+from manyheads.plots.measured import MOST_LABELS, MOST_NAMED_CLASSES
 
 Rows = list[tuple[object, ...]]
 _LARGEST_MATRIX, _MOST_PAIRS = 12, 10
@@ -19,7 +17,6 @@ class ReportLayout:
     tiles: tuple[str, ...]  # the figures at the top of the page; the first is the headline
     names: dict[str, str]  # of the figures and stages that are called otherwise here
     lead: str  # the template of the page's first sentence
-    confusion_figure: Callable[[Any, list[str]], Figure]
     confusion_hint: str  # for more classes than the figure can show
     most_in_figure: int
     most_in_a_narrow_figure: int  # one of more takes the page's width, and on a phone it scrolls
@@ -61,9 +58,8 @@ CLASSES = ReportLayout(
     tiles=("accuracy", "balanced_accuracy", "macro_f1", "log_loss"),
     names={},
     lead="lead_classes.html",
-    confusion_figure=figures.confusion_figure,
     confusion_hint="The matrix shows the 30 classes in the most confused pairs. The whole of it is in metrics.json.",
-    most_in_figure=figures.MOST_NAMED_CLASSES,
+    most_in_figure=MOST_NAMED_CLASSES,
     most_in_a_narrow_figure=20,
     confusion_table=_class_confusion,
     mistake=_class_mistake,
@@ -74,9 +70,8 @@ LABELS = ReportLayout(
     tiles=("macro_f1", "micro_f1", "mean_average_precision", "log_loss"),
     names={"accuracy": "Subset accuracy"},
     lead="lead_labels.html",
-    confusion_figure=figures.label_confusion_figure,
     confusion_hint="The 30 most frequent labels.",
-    most_in_figure=figures.MOST_PANELS,
+    most_in_figure=MOST_LABELS,
     most_in_a_narrow_figure=4,
     confusion_table=_label_confusion,
     mistake=_label_mistake,

@@ -1,16 +1,19 @@
 """A run's report.html, and its pictures as files."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from manyheads import plots
 from manyheads.atomic import atomically
 from manyheads.metrics.base import Evaluation
 from manyheads.pipeline.report_data import Mistake, ReportData
 from manyheads.pipeline.result import Result
-from manyheads.plots.regions import plane_figure
+from manyheads.plots.measured import confusion_figure, draw_reliability
+from manyheads.plots.regions import REGIONS_SIZE, draw_regions
 from manyheads.plots.style import as_png, as_svg, short, styled
 from manyheads.preprocessing.inputs import PixelInputs, TokenInputs
 from manyheads.report import cuts, figures, insides
@@ -55,8 +58,10 @@ def _figures(view: RunView, report_data: ReportData) -> dict[str, Figure]:
     if view.evaluation:
         measured = view.evaluation.figures
         if "confusion_matrix" in measured:
-            drawn["confusion"] = view.layout.confusion_figure(measured["confusion_matrix"], view.classes)
-        drawn["reliability"] = figures.reliability_figure(metrics.get("test_before_calibration"), measured)
+            drawn["confusion"] = confusion_figure(measured["confusion_matrix"], view.classes)
+        before = metrics.get("test_before_calibration")
+        curves = {"Before": before, "After": measured} if before else {"Uncalibrated": measured}
+        drawn["reliability"] = figures.figure_of((4.4, 4.4), partial(draw_reliability, curves=curves))
         drawn |= _figures_of_cuts(view, view.evaluation)
     if len(fit.get("penalties", [])) > 1 and min(fit["penalties"]) > 0:
         drawn["path"] = figures.path_figure(fit["penalties"], fit["log_losses"], metrics["l2"])
@@ -64,12 +69,17 @@ def _figures(view: RunView, report_data: ReportData) -> dict[str, Figure]:
         drawn["learning"] = figures.learning_figure(fit["history"], fit["kept_epoch"])
     if report_data.plane:
         title = METHOD_NAMES.get(metrics["method"], metrics["method"])
-        drawn["regions"] = plane_figure(report_data.plane, view.classes, title)
+        drawn["regions"] = figures.figure_of(
+            REGIONS_SIZE, partial(draw_regions, plane=report_data.plane, classes=view.classes)
+        )
+        drawn["regions"].axes[0].set_title(title)
     if isinstance(model.inputs, PixelInputs) and not model.backbone:
         prototypes = model.head.class_prototypes()
         drawn["weights"] = insides.weights_figure(prototypes, model.inputs.shape, view.classes)
     if report_data.next_word is not None:
-        drawn["temperatures"] = insides.temperature_figure(report_data.next_word, view.classes)
+        drawn["temperatures"] = figures.figure_of(
+            (8, 3), lambda axes: plots.temperatures(report_data.next_word, names=view.classes, ax=axes)
+        )
     return drawn
 
 
@@ -79,7 +89,7 @@ def _figures_of_cuts(view: RunView, evaluation: Evaluation) -> dict[str, Figure]
         drawn["answered"] = cuts.answered_figure(evaluation.answered_curve, measured)
     if evaluation.roc_curve is not None:
         ((positive, curve),) = evaluation.curves.items()
-        drawn["roc"] = cuts.roc_figure(evaluation.roc_curve, measured, positive)
+        drawn["roc"] = cuts.roc_figure(evaluation.roc_curve, measured, positive, view.classes[positive])
         drawn["positive_class"] = cuts.positive_class_figure(curve, measured, positive)
     elif evaluation.curves:
         details = (view.classes, measured["per_class"], view.metrics["thresholds"])

@@ -38,14 +38,12 @@ class CrossValidatedModule(ClassifierModule):
             total = total + self._loss_of_a_copy(one, rows, folds != fold) + self._penalty(one.head)
         return total
 
-    def validation_step(self, batch: Any, index: int, dataloader_idx: int = 0) -> None:
+    def validation_step(self, batch: Any, index: int, dataloader_idx: int = 0) -> Any:
         *rows, folds = batch
-        accumulator = self._accumulator("val", self.trainer.val_dataloaders, dataloader_idx)
         for fold, one in enumerate(self.copies):
             own = [take_rows(part, (folds == fold).nonzero()[:, 0]) for part in rows]
             if len(own[1]) or self.trainer.world_size > 1:  # a rank must report, even if it has no rows
-                embedded = one.embed(own[0])
-                accumulator.add(one.head, embedded, one.head.task(own[1], embedded.shape[:-1], **self._options(own)))
+                self._measure("val", dataloader_idx, one.head, one.embed(own[0]), own)
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -74,6 +72,6 @@ class CrossValidatedModule(ClassifierModule):
             own = [take_rows(part, is_own.nonzero()[:, 0]) for part in rows]
             return self._loss(one.head, one.embed(own[0]), own[1], self._options(own))
         options = self._options(rows)
-        options |= {"sample_weight": is_own * options.get("sample_weight", 1.0)}
+        options = options | {"sample_weight": is_own * options.get("sample_weight", 1.0)}
         with evaluating(one):
             return self._loss(one.head, one.embed(rows[0]), rows[1], options)

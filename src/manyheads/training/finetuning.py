@@ -1,18 +1,15 @@
 """A table's encoders as a backbone, and batches of the raw texts and images that they read."""
 
-from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
-from lightning.pytorch import LightningDataModule
 from torch import Tensor, nn
 
 from manyheads.data.dataset import Split
 from manyheads.io.table import Table
-from manyheads.memory import slices
 from manyheads.preprocessing.embedded import Embedded
 from manyheads.preprocessing.schema import Schema
-from manyheads.training.data import epoch_seed
+from manyheads.training.data import DataModule
 
 _BATCHES_SORTED_TOGETHER = 16
 
@@ -42,47 +39,32 @@ class EncodingBackbone(nn.Module):
         return features
 
 
-class RawDataModule(LightningDataModule):
-    def __init__(self, schema: Schema, splits: dict[str, tuple[Split, Table]], batch_size: int, seed: int) -> None:
-        """`splits` has "train" and "val", each with the table of its rows."""
-        super().__init__()
-        self.schema, self.splits, self.batch_size, self.seed = schema, splits, batch_size, seed
+class RawDataModule(DataModule):
+    def __init__(self, schema: Schema, splits: Any, tables: dict[str, Table], batch_size: int, seed: int) -> None:
+        """`tables` has the rows of "train" and of "val"."""
+        super().__init__(splits, batch_size, seed=seed)
+        embedded = [column for column in schema.columns if isinstance(column, Embedded)]
+        self._items = {
+            stage: [(column, column.items(tables[stage].columns([column.name])[0])[0]) for column in embedded]
+            for stage in ("train", "val")
+        }
 
-    def train_dataloader(self) -> "_Batches":
-        return _Batches(self, *self.splits["train"])
+    def _most_rows(self, stage: str) -> int:
+        return self.batch_size
 
-    def val_dataloader(self) -> "_Batches | list[None]":
-        return _Batches(self, *self.splits["val"]) if "val" in self.splits else []
-
-
-class _Batches:
-    def __init__(self, owner: RawDataModule, split: Split, table: Table) -> None:
-        self._owner, self._split = owner, split
-        embedded = [column for column in owner.schema.columns if isinstance(column, Embedded)]
-        self._items = [(column, column.items(table.columns([column.name])[0])[0]) for column in embedded]
-        self._lengths = torch.zeros(len(split))
-        for column, items in self._items:
+    def _rows_of_batches(self, stage: str, split: Split, generator: torch.Generator) -> list[Tensor]:
+        """Texts of like length share a batch, which halves the padding."""
+        lengths = torch.zeros(len(split))
+        for column, items in self._items[stage]:
             if column.kind == "text":
-                self._lengths += torch.tensor([0 if item is None else len(item) for item in items])
+                lengths += torch.tensor([0 if item is None else len(item) for item in items])
+        pools = torch.randperm(len(split), generator=generator).split(_BATCHES_SORTED_TOGETHER * self.batch_size)
+        batches = torch.cat([pool[lengths[pool].argsort(stable=True)] for pool in pools]).split(self.batch_size)
+        return [batches[place] for place in torch.randperm(len(batches), generator=generator).tolist()]
 
-    def __len__(self) -> int:
-        return len(slices(len(self._split), self._owner.batch_size))
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        """Texts of like length share a batch, which halves the padding. The order depends on the epoch alone.
-
-        It is a generator, because a resumed Trainer asks for the iterator before it knows its epoch.
-        """
-        owner = self._owner
-        generator = torch.Generator().manual_seed(epoch_seed(owner.seed, owner.trainer))
-        pools = torch.randperm(len(self._split), generator=generator).split(_BATCHES_SORTED_TOGETHER * owner.batch_size)
-        batches = torch.cat([pool[self._lengths[pool].argsort(stable=True)] for pool in pools]).split(owner.batch_size)
-        for place in torch.randperm(len(batches), generator=generator).tolist():
-            yield self._batch(batches[place])
-
-    def _batch(self, rows: Tensor) -> dict[str, Any]:
-        split, raw = self._split, {}
-        for column, items in self._items:
+    def _batch(self, stage: str, split: Split, rows: Tensor) -> dict[str, Any]:
+        raw = {}
+        for column, items in self._items[stage]:
             filled = {place: items[row] for place, row in enumerate(rows.tolist()) if items[row] is not None}
             if filled:
                 raw[column.name] = (torch.tensor(list(filled)), column.encoder.batch(list(filled.values())))

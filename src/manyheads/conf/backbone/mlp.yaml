@@ -1,10 +1,5 @@
-# @package _global_
-defaults:
-  - override /fit: sgd
-
-backbone:
-  network:
-    _target_: manyheads.backbones.MLP
-    hidden: [512, 256]
-    dropout: 0.1
-  lr: null  # 0.002
+network:
+  _target_: manyheads.backbones.MLP
+  hidden: [512, 256]
+  dropout: 0.1
+lr: null  # 0.002

@@ -1,7 +1,2 @@
-# @package _global_
-defaults:
-  - override /backbone: embedding
-
-data:
-  _target_: manyheads.data.tokens.tokens
-  context: 3  # words
+_target_: manyheads.data.tokens
+context: 3  # words

@@ -1,9 +1,5 @@
 # @package _global_
 # The classic recipe: zero weights, then 3,000 full-batch steps of 0.5.
-defaults:
-  - override /fit: sgd
-  - override /data: toy2d
-
 l2: 0.001
 fit:
   batch_size: 1000000

@@ -1,9 +1,4 @@
-# @package _global_
-defaults:
-  - override /fit: sgd
-
-method:
-  _target_: manyheads.heads.AsymmetricHead
-  gamma_pos: 0.0
-  gamma_neg: 4.0
-  clip: 0.05
+_target_: manyheads.heads.AsymmetricHead
+gamma_pos: 0.0
+gamma_neg: 4.0
+clip: 0.05

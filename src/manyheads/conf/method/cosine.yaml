@@ -1,8 +1,3 @@
-# @package _global_
-defaults:
-  - override /fit: sgd
-
-method:
-  _target_: manyheads.heads.CosineHead
-  scale: 64.0
-  margin: 0.5  # radians
+_target_: manyheads.heads.CosineHead
+scale: 64.0
+margin: 0.5  # radians

@@ -1,7 +1,2 @@
-# @package _global_
-defaults:
-  - override /fit: sgd
-
-method:
-  _target_: manyheads.heads.FocalHead
-  gamma: 2.0
+_target_: manyheads.heads.FocalHead
+gamma: 2.0

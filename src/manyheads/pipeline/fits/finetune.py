@@ -56,8 +56,8 @@ def fit_finetune(
     # The probe's penalty, but for blocks of features, each of which had its own.
     l2 = 0.0 if "block_scales" in probe.details else probe.l2
     module = ClassifierModule(model.head, EncodingBackbone(schema), l2=l2, backbone_lr=encoder_rate, **arguments)
-    rows = {name: (parted.parts[name], raw[name]) for name in ("train", "val")}
-    data = RawDataModule(schema, rows, tuning.batch_size or _BATCH_SIZE, settings.seed)
+    data = RawDataModule(schema, parted, raw, tuning.batch_size or _BATCH_SIZE, settings.seed)
+    data.classes = model.classes
     details = run_trainer(module.train(), data, settings.trainer.max_epochs or _EPOCHS, True, settings, context, logger)
     record_priors(model.eval(), parted.train, options)
 

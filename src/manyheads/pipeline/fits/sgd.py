@@ -12,7 +12,7 @@ from manyheads.pipeline.fits.trainer import module_settings, record_priors, run_
 from manyheads.pipeline.result import Fitted, RunContext
 from manyheads.pipeline.settings import SGDSettings, TrainSettings
 from manyheads.scored import Scored, ScoredRows
-from manyheads.training import ClassifierModule, SplitsDataModule
+from manyheads.training import ClassifierModule, DataModule
 from manyheads.training.cross_validation import CrossValidatedModule
 
 _HEAD_RATE, _BACKBONE_RATE = 0.02, 0.002
@@ -36,10 +36,8 @@ def fit_sgd(
     arguments: Any = {"l2": l2, "backbone_lr": settings.backbone.lr, **module_settings(sgd, rate), **options}
     folds = 0 if splits.folds is None else int(splits.folds.max()) + 1
     kind = partial(CrossValidatedModule, folds=folds) if folds else ClassifierModule
-    module, dtype = kind(head, model.backbone, **arguments), first_parameter(head).dtype if model.backbone else None
-    data = SplitsDataModule(
-        train, splits.val, batch_size=batch_size, seed=settings.seed, dtype=dtype, folds=splits.folds
-    )
+    module, data = kind(head, model.backbone, **arguments), DataModule(splits, batch_size, seed=settings.seed)
+    data.classes, data.dtype = model.classes, first_parameter(head).dtype if model.backbone else None
     details = run_trainer(module, data, epochs, bool(splits.val or folds), settings, context, logger)
     if context.ranks.index > 0:
         return Fitted(l2, {}, None)

@@ -1,16 +1,22 @@
 """Lightning's Trainer, set up from the settings, for both fits that take gradient steps."""
 
+import logging
+import os
 import pickle
 import tempfile
-from contextlib import ExitStack
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from manyheads.atomic import writing
@@ -20,7 +26,6 @@ from manyheads.errors import InputError
 from manyheads.heads.linear import first_parameter
 from manyheads.losses.targets import LossOptions
 from manyheads.model import Model
-from manyheads.pipeline.fits.lightning import placement, quiet_trainer, silence_lightning, silenced_lightning
 from manyheads.pipeline.folder import LAST_CHECKPOINT
 from manyheads.pipeline.nodes import bound, build
 from manyheads.pipeline.result import RunContext
@@ -30,6 +35,10 @@ from manyheads.ranks import Ranks
 from manyheads.solver.targets import training_priors
 from manyheads.training import ClassifierModule
 from manyheads.training.data import epoch_seed
+
+_LOGGERS = [logging.getLogger(name) for name in ("lightning", "lightning.pytorch", "lightning.fabric")]
+_QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
+_MONITORED = "val_weighted_log_loss"  # by which the best epoch is chosen, as the exact fit chooses its penalty
 
 
 def module_settings(sgd: SGDSettings, rate: float) -> dict[str, Any]:
@@ -53,11 +62,11 @@ def run_trainer(
     is_users_own = module.backbone is not None and type(module.backbone) not in BACKBONES.values()
     module.cpu()  # Lightning moves it, after any spawn: each process would otherwise open the first GPU too
     with ExitStack() as stack:
-        stack.enter_context(silenced_lightning())
+        stack.enter_context(_silenced_lightning())
         # The best epoch is kept in a checkpoint, so a run that has no folder borrows one.
         folder = context.folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder = Path(context.ranks.gather(str(folder))[0])
-        where = placement(device, settings.trainer.devices, context.ranks, is_users_own)
+        where = _placement(device, settings.trainer.devices, context.ranks, is_users_own)
         arguments = {"max_epochs": epochs, "logger": logger or False, **where}
         trainer = _trainer(settings, sgd, arguments, folder, validates, context.report)
         last = folder / LAST_CHECKPOINT
@@ -95,7 +104,7 @@ def _trainer(
     validates: bool,
     report: Reporter,
 ) -> Trainer:
-    arguments = {"precision": settings.trainer.precision, **settings.trainer.others, **arguments}
+    arguments = {**_QUIET, "precision": settings.trainer.precision, **settings.trainer.others, **arguments}
     # Checkpoints lie at the ends of epochs, because Lightning repeats and skips rows when it resumes inside one.
     # The last has a callback of its own: beside a monitor, it would go stale once the loss stops improving.
     checkpoint = partial(
@@ -107,15 +116,50 @@ def _trainer(
     ]
     if validates:
         every = arguments.get("check_val_every_n_epoch", 1)
-        callbacks.append(checkpoint("best", monitor="val_loss", every_n_epochs=every))
-        callbacks += [EarlyStopping("val_loss", patience=sgd.patience)] if sgd.patience else []
+        callbacks.append(checkpoint("best", monitor=_MONITORED, every_n_epochs=every))
+        callbacks += [EarlyStopping(_MONITORED, patience=sgd.patience)] if sgd.patience else []
     else:
         arguments["limit_val_batches"] = 0
     callbacks += arguments.pop("callbacks", [])
     try:
-        return quiet_trainer(**arguments, callbacks=callbacks, use_distributed_sampler=False)
+        return Trainer(**arguments, callbacks=callbacks, use_distributed_sampler=False)
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise InputError(f"the trainer settings are refused: {error}") from error
+
+
+def _silence_lightning() -> None:
+    for logger in _LOGGERS:
+        logger.setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    for start in ("Checkpoint directory", "Experiment logs directory", "GPU available but not used", ".*LeafSpec"):
+        warnings.filterwarnings("ignore", start)
+
+
+@contextmanager
+def _silenced_lightning() -> Iterator[None]:
+    """The levels are put back for the user's own trainers. The run's record of warnings puts back the filters."""
+    levels = [logger.level for logger in _LOGGERS]
+    _silence_lightning()
+    try:
+        yield
+    finally:
+        for logger, level in zip(_LOGGERS, levels, strict=True):
+            logger.setLevel(level)
+
+
+def _placement(device: torch.device, devices: int, ranks: Ranks, may_skip_parameters: bool) -> dict[str, Any]:
+    ending = "_find_unused_parameters_true" if may_skip_parameters else ""
+    if ranks.count > 1:  # torchrun has started the processes already
+        devices = int(os.environ["LOCAL_WORLD_SIZE"])
+        return {
+            "accelerator": device.type,
+            "strategy": f"ddp{ending}",
+            "devices": devices,
+            "num_nodes": ranks.count // devices,
+        }
+    # Plain "ddp" would run the command line again, and so a whole sweep, in each process.
+    strategy = f"ddp_spawn{ending}" if devices > 1 else "auto"
+    return {"accelerator": device.type, "strategy": strategy, "devices": devices, "plugins": [LightningEnvironment()]}
 
 
 def _scheduler(node: Node, optimizer: Any, steps: int) -> Any:
@@ -148,7 +192,7 @@ class _Epochs(Callback):
         self._seed, self._report, self._has_ended = seed, report, False
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        silence_lightning()  # again, for a process that was spawned
+        _silence_lightning()  # again, for a process that was spawned
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.global_step == 0:
@@ -161,7 +205,7 @@ class _Epochs(Callback):
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, index: int
     ) -> None:
         if index % 20 == 0 and trainer.is_global_zero:
-            loss = trainer.callback_metrics.get("val_loss")
+            loss = trainer.callback_metrics.get(_MONITORED)
             share = index / trainer.num_training_batches
             message = f"epoch {trainer.current_epoch + 1} of {trainer.max_epochs}, {share:.0%}"
             self._report(message if loss is None else f"{message}: validation log loss {loss:.4f}")
