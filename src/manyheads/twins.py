@@ -27,3 +27,14 @@ def copy_structure(module: Module, drops_hook: Callable[[Any], bool]) -> Module:
         {name: copy_structure(one, drops_hook) for name, one in module._modules.items() if one is not None}
     )
     return twin
+
+
+def with_replaced(module: Any, old: nn.Module, new: nn.Module) -> Any:
+    """A twin of the module and of each part on the way to `old`."""
+    if module is old:
+        return new
+    if not any(part is old for part in module.modules()):
+        return module
+    twin = shallow_copy(module)
+    twin._modules.update({name: with_replaced(child, old, new) for name, child in module.named_children()})
+    return twin

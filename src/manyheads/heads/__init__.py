@@ -4,11 +4,14 @@ from manyheads.heads.asymmetric import AsymmetricHead
 from manyheads.heads.base import Head
 from manyheads.heads.cosine import CosineHead
 from manyheads.heads.focal import FocalHead
+from manyheads.heads.hosts import watch_for_hosts
 from manyheads.heads.multi_class import MultiClassHead
 from manyheads.heads.multi_label import MultiLabelHead
 from manyheads.heads.one_vs_one import OneVsOneHead
 from manyheads.heads.one_vs_rest import OneVsRestHead
 from manyheads.heads.softmax import SoftmaxHead
+
+watch_for_hosts()
 
 # Those that the exact fit solves.
 METHODS: dict[str, type[Head]] = {
@@ -17,7 +20,7 @@ METHODS: dict[str, type[Head]] = {
     "ovo": OneVsOneHead,
     "multilabel": MultiLabelHead,
 }
-HEADS = METHODS | {"cosine": CosineHead, "focal": FocalHead, "asymmetric": AsymmetricHead}
+HEADS: dict[str, type[Head]] = METHODS | {"cosine": CosineHead, "focal": FocalHead, "asymmetric": AsymmetricHead}
 
 __all__ = [
     "HEADS",

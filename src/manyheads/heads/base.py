@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from manyheads.devices import as_float64
 from manyheads.errors import InputError
+from manyheads.heads import growth
 from manyheads.heads.blocks import fits_whole, table_bytes
 from manyheads.heads.calibrated import CalibratedLinear
 from manyheads.heads.distribution import TABLES, Logits, divergence_task, statistics_task
@@ -131,6 +132,20 @@ class Head(CalibratedLinear, ABC):
             (5, 10)
         """
         return self.count_classes(self.out_features)
+
+    def add_classes(self, count: int) -> None:
+        """Append `count` classes or labels, in place. No prediction changes until the head is trained again.
+
+        The weight and the bias are new parameters, so build the optimizer afterwards. Any calibration is kept.
+
+        Example:
+            >>> head, features = mh.OneVsOneHead(16, 3), torch.randn(8, 16)
+            >>> before = head.predict(features)
+            >>> head.add_classes(2)
+            >>> head.num_classes, torch.equal(head.predict(features), before)
+            (5, True)
+        """
+        growth.add_classes(self, count)
 
     # What a subclass defines.
 
@@ -464,6 +479,16 @@ class Head(CalibratedLinear, ABC):
         raise InputError(
             f"z_loss holds a softmax's normaliser near 1, and {type(self).__name__} has none. Leave it out."
         )
+
+    def _with_more_classes(self, rows: Tensor, count: int, gap: float) -> Tensor:
+        """The weight or the bias for `count` more classes, whose scores are to be `gap` behind. The mean of the old
+        scores is never ahead of the best of them, whatever the features."""
+        if self.count_scores(self.num_classes + count) != len(rows) + count:
+            raise InputError(
+                f"{type(self).__name__} has no score for each class; build a larger one, and copy its rows."
+            )
+        new = torch.zeros_like(rows[0]) if self.multilabel else rows.mean(0)
+        return torch.cat([rows, (new - gap).expand(count, *new.shape)])
 
     def _has_scores_for_logits(self) -> bool:
         """Whether an uncalibrated predictor's `logits` is known to change nothing."""

@@ -251,8 +251,8 @@ class CalibratedLinear(HeadLinear):
         priors, others = self._value("priors"), {name: one for name, one in self._fitted.items() if name != "pins"}
         is_pinned = is_unfittable(priors, self.multilabel)
         if is_pinned.any():
-            is_pinned &= ~gathered(self.class_prototypes()).any(1)
-        pins = {"pins": PINNED_SCORE * (2 * priors - 1) * is_pinned} if is_pinned.any() else {}
+            is_pinned &= ~gathered(self.class_prototypes()).any(1) | priors.signbit()
+        pins = {"pins": PINNED_SCORE * (2 * priors - 1).where(is_pinned, 0)} if is_pinned.any() else {}
         self._fitted = others | self._copies(pins)
 
     def _adopt_edits(self) -> None:

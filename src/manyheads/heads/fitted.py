@@ -11,6 +11,8 @@ from manyheads.errors import InputError
 
 # The logit of a class that has no finite best bias, such as one with no rows. It is exact in every type.
 PINNED_SCORE = 8192.0
+# The prior of a class from `add_classes`. Its sign tells it from a class that merely had no rows, and is saved with it.
+ADDED_PRIOR = -0.0
 
 
 class Step(NamedTuple):

@@ -48,6 +48,10 @@ class MultiClassHead(Head):
         """
         return read_scores(self, features, self.predictor().sets)
 
+    def _pinned(self, scores: Tensor, pins: Tensor) -> Tensor:
+        """Scores (..., M) in which the pinned classes have no say about the others."""
+        return scores
+
     def _decision_scores(self, scores: Tensor, predictor: Predictor) -> Tensor:
         """(..., K): the prediction is the first class at which this is largest."""
         return predictor.logits(scores)

@@ -124,11 +124,23 @@ class OneVsOneHead(MultiClassHead):
         totals = weight.new_zeros(self.num_classes, weight.shape[1])
         return totals.index_add(0, first, weight).index_add(0, second, -weight) / (self.num_classes - 1)
 
+    def _with_more_classes(self, rows: Tensor, count: int, gap: float) -> Tensor:
+        """An old pair moves on by `count` places for each class before its first. An old class beats a new one."""
+        old, first = self.num_classes, self.pairs[0]
+        grown = rows.new_zeros(self.count_scores(old + count), *rows.shape[1:])
+        grown[: len(rows) + old * count] = gap
+        return grown.index_copy(0, torch.arange(len(rows), device=rows.device) + first * count, rows)
+
+    def _pinned(self, scores: Tensor, pins: Tensor) -> Tensor:
+        first, second = pins[self.pairs]
+        return scores + on_same_device(scores, first - second)
+
     def _decision_scores(self, scores: Tensor, predictor: Predictor) -> Tensor:
         return self._votes(scores, predictor.calibration) if self.decision == "votes" else predictor.logits(scores)
 
     def _votes(self, scores: Tensor, calibration: Calibration) -> Tensor:
         (first, second), shift = self.pairs, calibration.prior_shift
+        scores = scores if calibration.pins is None else self._pinned(scores, calibration.pins)
         threshold: Any = 0
         if shift is not None:  # Bayes' rule within each pair: new priors move its log-odds
             threshold = (shift[second] - shift[first]) * (

@@ -33,7 +33,8 @@ class Predictor(ABC):
         if calibration.temperature is not None:
             logits = logits / on_same_device(scores, calibration.temperature)
         if not self.head.multilabel:
-            logits = self.head.evidence(logits)
+            pins = calibration.pins
+            logits = self.head.evidence(logits if pins is None else self.head._pinned(logits, pins))
         for shift in (calibration.prior_shift, calibration.pins):
             if shift is not None:
                 logits = logits + on_same_device(scores, shift)

@@ -59,6 +59,56 @@ def test_the_loss_and_its_gradients_are_the_models_own(family, budget):
     near(twin(inputs["input_ids"]).logits, model(inputs["input_ids"]).logits, 0)
 
 
+BART = {"encoder_layers": 1, "decoder_layers": 1, "encoder_attention_heads": 2, "decoder_attention_heads": 2}
+OTHER_KINDS = {
+    "t5": ("Seq2SeqLM", {"d_ff": 16, "d_kv": 8, "decoder_start_token_id": 0}),
+    "bart": ("Seq2SeqLM", BART),
+    "bart's decoder": ("CausalLM", BART),
+    "bert": ("MaskedLM", {"intermediate_size": 16}),
+    "roberta": ("MaskedLM", {"intermediate_size": 16}),
+    "esm": ("MaskedLM", {"intermediate_size": 16, "mask_token_id": 1}),  # whose bias is trained, and starts at 0
+    "modernbert": ("MaskedLM", {"intermediate_size": 16, "sparse_prediction": True}),
+}
+
+
+def of_another_kind(name):
+    kind, settings = OTHER_KINDS[name]
+    config = transformers.AutoConfig.for_model(name.partition("'")[0], **SIZES | settings)
+    model = getattr(transformers, f"AutoModelFor{kind}").from_config(config).eval()
+    if name == "bart":
+        model.final_logits_bias.normal_()
+    return model
+
+
+@pytest.mark.parametrize("budget", [None, 10_000])
+@pytest.mark.parametrize("name", OTHER_KINDS)
+def test_encoder_decoders_and_masked_models(name, budget):
+    model = of_another_kind(name)
+    assert_same_step(model, use_bounded_loss(copy.deepcopy(model), budget), **batch())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_bias_behind_an_adapted_layer():
+    peft = pytest.importorskip("peft")
+    settings = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    model = peft.get_peft_model(of_another_kind("bart"), settings)
+    assert_same_step(model, use_bounded_loss(copy.deepcopy(model), 10_000), **batch())
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_a_compiled_model(name):
+    torch.compiler.reset()
+    model = tiny() if name == "llama" else of_another_kind(name)
+    twin = torch.compile(use_bounded_loss(copy.deepcopy(model), 10_000), backend="aot_eager")
+    assert_same_step(model, twin, **batch())
+
+
+def test_a_real_encoder_decoder():
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(from_the_hub("google-t5/t5-small")).eval()
+    inputs = batch(2)
+    near(use_bounded_loss(copy.deepcopy(model), 2**22)(**inputs).loss, model(**inputs).loss, 1e-4)
+
+
 def test_no_table_of_logits_is_made():
     model = use_bounded_loss(tiny("gemma2", vocab_size=5000), 2**19)
     with Watch() as watch:
@@ -126,6 +176,18 @@ class Shifted(transformers.LlamaForCausalLM):
         return (self.loss_function(logits, labels, self.config.vocab_size), logits)
 
 
+class Reversed(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None):
+        logits = self.lm_head(self.model(input_ids).last_hidden_state).flip(1)
+        return (self.loss_function(logits, labels, self.config.vocab_size), logits)
+
+
+class LearntScale(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None):
+        logits = self.lm_head(self.model(input_ids).last_hidden_state) * self.model.norm.weight[0]
+        return (self.loss_function(logits, labels, self.config.vocab_size), logits)
+
+
 def test_what_cannot_be_reproduced_is_refused_and_left_as_it_was():
     custom = tiny()
     custom.loss_function = lambda logits, **_: logits.mean()
@@ -133,8 +195,9 @@ def test_what_cannot_be_reproduced_is_refused_and_left_as_it_was():
     for model, message in [
         (Shifted(tiny().config), "more than a scale and a soft-cap"),
         (tiny("bamba", **bamba), "adds a term"),
-        (tiny("bart", decoder_layers=1, decoder_attention_heads=2), "does not hand its logits"),
-        (custom, "a loss function other"),
+        (Reversed(tiny().config), "more than a scale"),
+        (LearntScale(tiny().config), "more than a scale"),
+        (custom, "does not hand its logits"),
         (tiny().model, "no linear output layer"),
         (torch.nn.Linear(2, 2), "no linear output layer"),
     ]:
