@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from torch import distributed
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics.classification import MulticlassAccuracy
 
 import manyheads as mh
 from manyheads.solver import problem
@@ -76,7 +77,9 @@ def padded_test_rows_count_once():
     head.weight.data = torch.eye(2)
     rows = DataLoader(TensorDataset(torch.eye(2)[[0, 0, 0]], torch.tensor([0, 1, 1])))
     trainer = Trainer(accelerator="cpu", devices=2, strategy="ddp", logger=False, enable_progress_bar=False)
-    near(trainer.test(ClassifierModule(head), rows, verbose=False)[0]["test_accuracy"], 1 / 3, 1e-6)
+    module = ClassifierModule(head, metrics={"own": MulticlassAccuracy(2, average="micro")})
+    (figures,) = trainer.test(module, rows, verbose=False)
+    near([figures["test_accuracy"], figures["test_own"]], [1 / 3, 1 / 3], 1e-6)
 
 
 def a_fit_must_be_told_who_shares_it(rank):

@@ -9,12 +9,13 @@ import torch
 from helpers import ROOT
 
 import manyheads as mh
-from manyheads.data.dataset import Dataset, Split
+from manyheads import data, huggingface, plots
 from manyheads.estimator import HeadClassifier
-from manyheads.training import ClassifierModule
+from manyheads.training import ClassifierModule, DataModule
 
 PUBLIC = [getattr(mh, name) for name in mh.__all__ if name != "METHODS"]
-PUBLIC += [ClassifierModule, Dataset, HeadClassifier, Split]
+PUBLIC += [getattr(package, name) for package in (data, huggingface, plots) for name in package.__all__]
+PUBLIC += [ClassifierModule, DataModule, HeadClassifier]
 WITH_EXAMPLES = [file for file in sorted((ROOT / "src").rglob("*.py")) if ">>>" in file.read_text(encoding="utf-8")]
 
 

@@ -9,7 +9,18 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from manyheads.plots.style import BLUE, FAINT, INK, ORANGE, PALETTE, percent, plain_log_ticks, shares_axes, short
+from manyheads.plots.style import (
+    BLUE,
+    FAINT,
+    INK,
+    ORANGE,
+    PALETTE,
+    is_laid_out,
+    percent,
+    plain_log_ticks,
+    shares_axes,
+    short,
+)
 
 MOST_NAMED_CLASSES, MOST_CONFUSED_CLASSES, MOST_LABELS = 80, 30, 30
 _FEWEST_IN_A_BIN = 10
@@ -65,7 +76,8 @@ def draw_reliability(axes: Axes, curves: dict[str, dict[str, Any]]) -> None:
     """Each curve is the figures of some rows, by its name. The rows in each bin are shown in a strip below."""
     shares_axes(axes, "", "How often it came true")
     axes.plot([0, 1], [0, 1], color=FAINT, zorder=0)
-    counts = axes.inset_axes((0, -0.29, 1, 0.24), sharex=axes)
+    below = is_laid_out(axes)
+    counts = axes.inset_axes((0, -0.29, 1, 0.24) if below else (0.62, 0.14, 0.34, 0.18), sharex=axes if below else None)
     for place, ((name, figures), colour) in enumerate(zip(curves.items(), [ORANGE, BLUE][-len(curves) :], strict=True)):
         bins = {key: np.array(values) for key, values in figures["reliability"].items()}
         points, solid = np.stack([bins["confidence"], bins["frequency"]]), bins["count"] >= _FEWEST_IN_A_BIN
@@ -77,8 +89,10 @@ def draw_reliability(axes: Axes, curves: dict[str, dict[str, Any]]) -> None:
         starts = (bins["confidence"] * 10).clip(0, 9).astype(int) / 10 + 0.01 + place * width
         counts.bar(starts, bins["count"], width, align="edge", color=colour)
     axes.legend(loc="upper left")
-    axes.tick_params(labelbottom=False)
-    counts.set(xlabel="Probability given", ylabel="Count", yscale="log", ylim=(0.5, None))
+    axes.tick_params(labelbottom=not below)
+    (counts if below else axes).set_xlabel("Probability given")
+    counts.xaxis.set_major_formatter(percent())
+    counts.set(xlim=(0, 1), ylabel="Count", yscale="log", ylim=(0.5, None))
     plain_log_ticks(counts.yaxis, "{:,.0f}")
 
 

@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from matplotlib.transforms import offset_copy
 
 from manyheads.metrics.plane import Plane
-from manyheads.plots.style import INK, MUTED, PALETTE, short
+from manyheads.plots.style import INK, MUTED, PALETTE, is_laid_out, short
 
 REGIONS_SIZE = (5.2, 5.0)
 _NOBODY = "#4a545e"
@@ -27,14 +27,10 @@ def draw_regions(axes: Axes, plane: Plane, classes: list[str]) -> None:
     names = [short(name, 18) for name in classes if is_named]
     if dots or extras:
         below = offset_copy(axes.transAxes, axes.get_figure(root=True), y=-30, units="points")
-        spacing: Any = {"ncols": 4, "columnspacing": 1.2, "handletextpad": 0.5, "frameon": False}
+        outside = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below, "frameon": False}
+        place: Any = outside if is_laid_out(axes) else {"loc": "lower center", "fontsize": "x-small"}
         axes.legend(
-            [*dots, *extras.values()],
-            [*names, *extras],
-            loc="upper center",
-            bbox_to_anchor=(0.5, 0),
-            bbox_transform=below,
-            **spacing,
+            [*dots, *extras.values()], [*names, *extras], ncols=4, columnspacing=1.2, handletextpad=0.5, **place
         )
     across, up = [f"{short(name)} (standardised)" for name in plane.names] if plane.names else ["x₁", "x₂"]
     axes.set(xlabel=across, ylabel=up, xlim=plane.x[[0, -1]], ylim=plane.y[[0, -1]])

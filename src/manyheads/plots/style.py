@@ -42,6 +42,11 @@ def styled() -> Iterator[None]:
         yield
 
 
+def is_laid_out(axes: Any) -> bool:
+    """Whether the figure makes room for what is drawn outside the axes. One from a bare `subplots()` cuts it off."""
+    return axes.get_figure(root=True).get_layout_engine() is not None
+
+
 def short(name: str, most: int = 26) -> str:
     name = "".join(letter if letter.isprintable() else " " for letter in name)
     return name if len(name) <= most else name[: most - 1] + "…"
