@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from helpers import ROOT, shell
+from helpers import ROOT, run, shell
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
@@ -22,6 +22,14 @@ def test_each_group_composes(group, choice, tmp_path):
         assert instantiate(config.method, 8, 3).num_classes == 3
     if group == "data" and choice not in ("file", "mnist"):
         assert len(instantiate(config.data).train) > 100
+
+
+def test_ones_own_files_may_have_the_names_of_the_commands(in_tmp):
+    run("sample", "draws=1")
+    (in_tmp / "predict.yaml").write_text("hydra: {searchpath: ['pkg://manyheads.conf']}", encoding="utf-8")
+    with initialize_config_dir(str(in_tmp), version_base="1.3"):
+        for _ in range(2):
+            assert list(compose("predict", ["+method=focal"])) == ["method"]
 
 
 def test_the_example_project_sweeps_over_heads(in_tmp):

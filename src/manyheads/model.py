@@ -206,6 +206,7 @@ class Model(nn.Module):
 
     def encoded_scoring(self, features: Matrix, target: Any = None) -> Scoring:
         """The same for rows that are encoded, and a target as `head.loss` takes it."""
+        self._check_classes()
         like = first_parameter(self.head)
 
         def score(block: Tensor) -> Tensor:
@@ -230,11 +231,19 @@ class Model(nn.Module):
         Example:
             >>> mh.Model(mh.SoftmaxHead(4, 2), ["cat", "dog"]).save("cats_and_dogs")
         """
+        self._check_classes()
         write_parts(Path(folder), Parts(self.head, self.classes, self.backbone, self.inputs, self.positive))
 
     @property
     def _has_two_classes(self) -> bool:
         return len(self.classes) == 2 and not self.head.multilabel
+
+    def _check_classes(self) -> None:
+        if len(self.classes) != self.head.num_classes:
+            raise InputError(
+                f"the head now has {self.head.num_classes} classes, and this model names {len(self.classes)}. "
+                "Build a new mh.Model(model.head, names, backbone=model.backbone, inputs=model.inputs)."
+            )
 
     def _thresholds_for(self, threshold: float) -> dict[str, Any]:
         if not (isinstance(threshold, Real) and 0 <= threshold <= 1):

@@ -91,3 +91,11 @@ def test_what_is_refused_leaves_the_head_as_it_was():
         with pytest.raises(mh.InputError, match=message):
             head.add_classes(count)
         assert head.num_classes == 3
+
+
+def test_a_model_whose_head_has_grown_asks_for_the_new_names(tmp_path):
+    model = mh.Model(mh.SoftmaxHead(8, 3), list("abc"))
+    model.head.add_classes(1)
+    for call in (lambda: model.predict(torch.randn(2, 8)), lambda: model.save(tmp_path / "model")):
+        with pytest.raises(mh.InputError, match="Build a new"):
+            call()

@@ -178,3 +178,34 @@ def test_what_is_refused(tmp_path):
     ]:
         with pytest.raises(mh.InputError, match=message):
             call()
+
+
+def test_the_features_include_pefts_prompt_and_prefix_tuning_is_refused():
+    peft = pytest.importorskip("peft")
+    use_head(base := tiny(), mh.OneVsRestHead)
+    with pytest.raises(mh.InputError, match="prefix tuning"):
+        peft.get_peft_model(copy.deepcopy(base), peft.PrefixTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=3))
+    model = peft.get_peft_model(base, peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=3)).eval()
+    near(head_of(model).predict_proba(as_backbone(model)(TOKENS)), model(TOKENS).logits.softmax(-1), 1e-6)
+
+
+def test_an_adapter_never_opens_without_its_head_nor_is_saved_without_its_calibration(tmp_path):
+    peft = pytest.importorskip("peft")
+    use_head(base := tiny(classes=3), mh.OneVsOneHead)
+    peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(task_type="SEQ_CLS")).save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        peft.PeftModel.from_pretrained(tiny(classes=3), tmp_path)
+    calibrate(head_of(frozen := peft.get_peft_model(base, peft.LoraConfig())))
+    with pytest.raises(mh.InputError, match="modules_to_save"):
+        frozen.save_pretrained(tmp_path)
+
+
+def test_a_grown_head_is_saved_as_itself_though_its_config_is_shared(tmp_path):
+    model = tiny(classes=3)
+    head = use_head(model, mh.OneVsOneHead)
+    use_head(SEQUENCES.from_config(model.config), mh.SoftmaxHead, label_smoothing=0.5)
+    head.add_classes(2)
+    model.save_pretrained(tmp_path)
+    opened, labels = load_pretrained(SEQUENCES, tmp_path), labels_for(head)
+    near(opened(TOKENS, labels=labels).loss, head.loss(as_backbone(model)(TOKENS), labels), 1e-5)
+    assert opened.config.id2label[4] == "LABEL_4"

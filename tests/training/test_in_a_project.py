@@ -4,6 +4,7 @@ import copy
 import sys
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -15,7 +16,7 @@ from pretend_device import PretendDevice
 from sklearn import metrics as reference
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
-from torchmetrics import classification
+from torchmetrics import MinMaxMetric, classification
 
 import manyheads as mh
 from manyheads import data
@@ -51,6 +52,7 @@ SCHEDULERS = [
     (partial(transformers.get_linear_schedule_with_warmup, num_warmup_steps=3), None, {"num_training_steps": 16}),
     (partial(transformers.get_constant_schedule_with_warmup, num_warmup_steps=3), "step", {}),
     (partial(transformers.get_scheduler, "cosine", num_warmup_steps=3), None, {"num_training_steps": 16}),
+    (partial(transformers.get_scheduler, name="linear", num_warmup_steps=3), None, {"num_training_steps": 16}),
     (lambda optimizer, steps: lr_scheduler.LinearLR(optimizer, total_iters=steps), None, {"steps": 16}),
 ]
 
@@ -61,7 +63,7 @@ def test_a_scheduler_gives_the_rates_that_it_would_in_a_plain_loop(make, interva
     note = LambdaCallback(on_train_batch_start=lambda one, *_: rates.append(one.optimizers[0].param_groups[0]["lr"]))
     module = ClassifierModule(mh.SoftmaxHead(5, 4), optimizer=SGD, scheduler=make, scheduler_interval=interval)
     trainer(max_epochs=4, callbacks=[note]).fit(module, loader())
-    scheduler = make(optimizer := SGD([torch.zeros(1)]), **length)
+    scheduler = make(optimizer=(optimizer := SGD([torch.zeros(1)])), **length)
     for step in range(1, 17):
         expected.append(optimizer.param_groups[0]["lr"])
         if interval != "epoch" or step % 4 == 0:
@@ -75,11 +77,14 @@ def test_a_scheduler_gives_the_rates_that_it_would_in_a_plain_loop(make, interva
         (partial(lr_scheduler.OneCycleLR, total_steps=32), "needs.*max_lr"),
         (lr_scheduler.StepLR, "needs.*step_size"),
         (partial(lr_scheduler.CosineAnnealingLR, T_max=4), "scheduler_interval"),
+        (partial(lr_scheduler.ReduceLROnPlateau, mode="max"), "follows the loss"),
+        (partial(lr_scheduler.OneCycleLR, max_lr=0.1), "undoes backbone_lr"),
     ],
 )
 def test_what_a_scheduler_leaves_open_is_never_filled_in(make, message):
+    module = ClassifierModule(mh.SoftmaxHead(5, 4), torch.nn.Linear(5, 5), backbone_lr=1e-5, scheduler=make)
     with pytest.raises(mh.InputError, match=message):
-        trainer(max_epochs=1).fit(ClassifierModule(mh.SoftmaxHead(5, 4), scheduler=make), loader())
+        trainer(max_epochs=1).fit(module, loader())
 
 
 def test_ids_are_not_taken_for_weights():
@@ -220,3 +225,30 @@ def test_a_built_in_data_set_goes_into_torchs_own_and_into_the_data_module(make)
     counts = [sum(len(batch[1]) for batch in one) for one in loaders]
     assert all(counts)
     assert sum(counts) == len(rows) + len(dataset.val or ()) + len(dataset.test or ())
+
+
+def test_a_wrapped_metric_is_binary_and_remembers_its_epochs():
+    metrics = {"best": MinMaxMetric(classification.BinaryAUROC())}
+    module, rows = ClassifierModule(mh.SoftmaxHead(5, 2), lr=0.02, metrics=metrics), blobs(classes=2, distance=0.3)
+    trainer(max_epochs=4).fit(module, loader(*rows), loader(*rows))
+    areas = [epoch["val_best_raw"] for epoch in module.history]
+    assert (module.history[-1]["val_best_min"], module.history[-1]["val_best_max"]) == (min(areas), max(areas))
+    assert min(areas) < max(areas)
+
+
+def test_arrays_in_float64_with_no_validation_rows_and_a_plateau(tmp_path):
+    features, target = (part.numpy() for part in blobs())
+    dataset = data.Dataset(np.array(list("abcd")), data.Split(features.astype("float64"), target))
+    module = ClassifierModule(mh.SoftmaxHead(5, 4), torch.nn.Linear(5, 5), scheduler=lr_scheduler.ReduceLROnPlateau)
+    fitter, served = trainer(max_epochs=2, logger=TensorBoardLogger(tmp_path)), DataModule(dataset, val_fraction=0)
+    fitter.fit(module, served)
+    assert fitter.lr_scheduler_configs[0].monitor == "train_loss"
+    fitter.test(module, served, verbose=False)
+    assert module.evaluations["test"].figures["rows"] == 40
+
+
+def test_a_loader_shuffles_anew_with_no_trainer():
+    batches = DataModule(data.toy2d(), 200).train_dataloader()
+    first, second = (next(iter(batches))[1] for _ in range(2))
+    assert not torch.equal(first, second)
+    assert torch.equal(first.sort().values, second.sort().values)

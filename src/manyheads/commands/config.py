@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from manyheads.commands.arguments import Arguments, quoted
-from manyheads.commands.keys import register_keys
+from manyheads.commands.keys import COMMANDS, register_keys
 from manyheads.errors import InputError
 
 CONF = Path(__file__).resolve().parents[1] / "conf"
@@ -71,11 +71,20 @@ def _first(override: Override) -> str:
 
 @contextmanager
 def initialised() -> Iterator[None]:
+    """Hydra has one store for the process. What is put there leaves it again, or it would clash with users' files."""
     register_keys()
-    for file in CONF.rglob("*.yaml"):
-        _register(file)
-    with hydra.initialize(None, job_name="train", version_base="1.3"):
-        yield
+    store = ConfigStore.instance()
+    names = [f"{command}.yaml" for command in COMMANDS] + [path.name for path in CONF.iterdir() if path.is_dir()]
+    before = {name: store.repo.pop(name) for name in names if name in store.repo}
+    try:
+        for command in COMMANDS.keys() - {"train"}:
+            store.store(command, COMMANDS[command].defaults())
+        for file in CONF.rglob("*.yaml"):
+            _register(file)
+        with hydra.initialize(None, job_name="train", version_base="1.3"):
+            yield
+    finally:
+        store.repo = {name: node for name, node in store.repo.items() if name not in names} | before
 
 
 def _register(file: Path) -> None:

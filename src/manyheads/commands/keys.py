@@ -71,8 +71,6 @@ def register_keys() -> None:
     store = ConfigStore.instance()
     for name, keys in (("train", COMMANDS["train"]), *GROUPS.values()):
         store.store(name, keys.defaults(), group="keys")
-    for name in COMMANDS.keys() - {"train"}:
-        store.store(name, COMMANDS[name].defaults())
 
 
 def keys_with(rule: Rule) -> set[str]:

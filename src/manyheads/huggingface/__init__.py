@@ -1,6 +1,7 @@
 """Heads and the bounded loss inside the models of Hugging Face's transformers."""
 
 from manyheads.huggingface.bounded_loss import use_bounded_loss, use_own_loss
-from manyheads.huggingface.classifier import as_backbone, head_of, load_pretrained, use_head
+from manyheads.huggingface.classifier import as_backbone, load_pretrained, use_head
+from manyheads.huggingface.placement import head_of
 
 __all__ = ["as_backbone", "head_of", "load_pretrained", "use_bounded_loss", "use_head", "use_own_loss"]

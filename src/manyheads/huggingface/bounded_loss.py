@@ -22,7 +22,7 @@ from manyheads.heads import SoftmaxHead
 from manyheads.heads.functional import linear_cross_entropy
 from manyheads.heads.linear import first_parameter, linear_shape, why_not_plain
 from manyheads.heads.sharding import is_sharded
-from manyheads.huggingface.wrappers import without_peft
+from manyheads.huggingface.placement import without_peft
 from manyheads.losses.affine import soft_capped
 from manyheads.memory import checked_budget
 from manyheads.subclassing import extend, is_extended

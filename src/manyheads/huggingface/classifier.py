@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from manyheads.errors import InputError
-from manyheads.heads import HEADS, Head, MultiLabelHead, SoftmaxHead
-from manyheads.heads.calibrated import saved_values
+from manyheads.heads import HEADS, Head
 from manyheads.heads.hosts import saved_tensors
 from manyheads.heads.linear import why_not_plain
-from manyheads.huggingface.wrappers import without_peft
+from manyheads.huggingface.placement import NoHead, has_head, head_of, name_new_classes
+from manyheads.huggingface.saving import prepare_saving
 from manyheads.matrix import as_tensor
 from manyheads.subclassing import extend
 from manyheads.twins import with_replaced
@@ -58,30 +58,11 @@ def use_head(model: Any, kind: type[Kind], **options: Any) -> Kind:
     scores = torch.zeros(1, head.out_features)
     head.loss_from_logits(scores, scores if head.multilabel else torch.tensor([1]), **loss)  # to refuse an option now
     model.set_submodule(name, head)
-    vars(model)["_first_head"] = head
-    settings = {"bias": head.bias is not None} | head._score_settings() | head.settings()
-    model.config.manyheads = {"layer": name, "head": kind.__name__, "settings": settings, "loss": loss}
+    vars(model).update(_head_name=name, _first_head=head, _loss_options=loss)
     model.config.problem_type = f"{'multi' if head.multilabel else 'single'}_label_classification"
     extend(model, _classifier_members)
+    prepare_saving(model, head)
     return head
-
-
-def head_of(model: Any) -> Head:
-    """The head that the `model` uses now. Under PEFT that is a copy of the one that `use_head` returned.
-
-    Example:
-        >>> from transformers import BertConfig, BertForSequenceClassification
-        >>> from manyheads.huggingface import head_of, use_head
-        >>> model = BertForSequenceClassification(BertConfig(hidden_size=12, num_hidden_layers=1))
-        >>> use_head(model, mh.SoftmaxHead) is head_of(model)
-        True
-    """
-    if not hasattr(model, "_first_head"):
-        raise InputError(f"this {type(model).__name__} has no head; call use_head, or open it with load_pretrained.")
-    layer = without_peft(model).get_submodule(name := model.config.manyheads["layer"])
-    if not hasattr(layer, "_own_head"):
-        raise InputError(f"{name} has become a {type(layer).__name__}; in PEFT, list it under modules_to_save alone.")
-    return layer._own_head()
 
 
 def as_backbone(model: Any) -> nn.Module:
@@ -96,7 +77,7 @@ def as_backbone(model: Any) -> nn.Module:
         >>> temperature = mh.calibrate(head, *mh.embed(as_backbone(model), batches))
     """
     head_of(model)
-    return _Backbone(without_peft(model))
+    return _Backbone(getattr(model, "_orig_mod", model))
 
 
 def load_pretrained(auto_class: Any, folder: str | Path, kind: type[Head] | None = None, **options: Any) -> Any:
@@ -128,11 +109,11 @@ def load_pretrained(auto_class: Any, folder: str | Path, kind: type[Head] | None
     if (kind := kind or built_in.get(record["head"])) is None:
         raise InputError(f"{folder} holds a {record['head']!r}, which is not built in; give that class as kind.")
     model = _opened_without_its_head(auto_class, folder, record["layer"], options)
-    head = use_head(model, kind, **record["settings"], **record["loss"])
+    head = use_head(model, kind, **record["options"])
     state = saved_tensors(folder, f"{record['layer']}.")
     if "weight" not in state:
         raise InputError(f"{folder} has no {record['layer']}.weight in its safetensors files; save the model again.")
-    head.load_state_dict(state | {"weight": state["weight"].reshape(head.weight.shape)})
+    head.load_state_dict(state)
     return model
 
 
@@ -142,12 +123,12 @@ class _Backbone(nn.Module):
         self.model = model
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        twin = with_replaced(self.model, head_of(self.model), nn.Identity())
-        return twin._original_class.forward(twin, *args, **kwargs)[0]
+        twin = with_replaced(self.model, head_of(self.model), NoHead())
+        return type(twin).forward(twin, *args, **kwargs)[0]
 
 
 def _last_layer(model: Any) -> tuple[str, nn.Linear]:
-    if hasattr(model, "_first_head"):
+    if has_head(model):
         raise InputError("this model has a head already; head_of(model) gives it.")
     if hasattr(model, "peft_config") or hasattr(model, "_orig_mod"):
         raise InputError("this model is wrapped already. Call use_head first, and then PEFT or torch.compile.")
@@ -198,41 +179,29 @@ def _classifier_members(family: Any) -> dict[str, Any]:
     @wraps(family.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False)) | kwargs
-        labels, head = given.pop("labels", None), _head_in_use(self)
+        labels, head = given.pop("labels", None), head_of(self)
         output = family.forward(self, **given)
+        if isinstance(head, NoHead):
+            return output
+        _refuse_a_lost_calibration(head, self._first_head)
+        name_new_classes(self, head)
         scores, results = output[0], {}
         if labels is not None:
             target = labels.squeeze(-1) if labels.shape == (*scores.shape[:-1], 1) and not head.multilabel else labels
-            results["loss"] = head.loss_from_logits(scores, target, **self.config.manyheads["loss"])
+            results["loss"] = head.loss_from_logits(scores, target, **self._loss_options)
         results["logits"] = _decisive_logits(head, scores)
         return (*results.values(), *output[1:]) if isinstance(output, tuple) else type(output)(**dict(output) | results)
 
-    @wraps(family.save_pretrained)
-    def save_pretrained(self: Any, *args: Any, state_dict: Any = None, **kwargs: Any) -> Any:
-        """`from_pretrained` would take the head for a plain layer. An extra axis makes it refuse."""
-        state, key = dict(state_dict or self.state_dict()), f"{self.config.manyheads['layer']}.weight"
-        if key in state and not _equals_a_plain_layer(head_of(self)):
-            state[key] = state[key][None]
-        return family.save_pretrained(self, *args, state_dict=state, **kwargs)
-
-    def load(self: Any, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        if (key := f"{prefix}{self.config.manyheads['layer']}.weight") in state and state[key].ndim == 3:
-            state[key] = state[key][0]
-        family._load_from_state_dict(self, state, prefix, *others)
-
     # The loss is a mean over the batch, which Trainer then divides by its steps of accumulation.
-    methods = {"forward": forward, "save_pretrained": save_pretrained, "_load_from_state_dict": load}
-    return methods | {"accepts_loss_kwargs": False}
+    return {"forward": forward, "accepts_loss_kwargs": False}
 
 
-def _head_in_use(model: Any) -> Head:
-    head, first = head_of(model), model._first_head
+def _refuse_a_lost_calibration(head: Head, first: Head) -> None:
     if head is not first and first._applied() and not head._applied():
         raise InputError(
             "the head that use_head returned is calibrated, but PEFT uses a copy of it. "
             "Calibrate head_of(model) instead, and call forget_fitted() on the first one."
         )
-    return head
 
 
 def _decisive_logits(head: Head, scores: Tensor) -> Tensor:
@@ -246,8 +215,3 @@ def _decisive_logits(head: Head, scores: Tensor) -> Tensor:
     best, likeliest = logits.detach().max(-1, keepdim=True)
     lift = (best - logits.detach().gather(-1, decided) + _LEAD).where(decided != likeliest, 0)
     return logits.scatter_add(-1, decided, lift)
-
-
-def _equals_a_plain_layer(head: Head) -> bool:
-    is_plain = type(head) in (SoftmaxHead, MultiLabelHead) and not head._score_settings()
-    return is_plain and saved_values(head).keys() <= {"priors", "fingerprint"}

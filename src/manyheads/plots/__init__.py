@@ -48,7 +48,7 @@ def decision_regions(
         >>> result = mh.fit(head, rows.features, rows.target, l2=0.001)
         >>> plots.decision_regions(head, rows.features, rows.target, names="ABCD").figure.savefig("regions.png")
     """
-    scoring = model.scoring(features, target)
+    scoring = _scoring(model, features, target)
     if scoring.features.width != 2 or not len(scoring.features):
         shape = (len(scoring.features), scoring.features.width)
         raise InputError(f"regions are drawn over two features, and these rows have the shape {shape} once encoded.")
@@ -77,7 +77,7 @@ def confusion_matrix(
         >>> from manyheads import plots
         >>> axes = plots.confusion_matrix(mh.SoftmaxHead(16, 3), torch.randn(90, 16), torch.arange(90) % 3)
     """
-    scoring = model.scoring(features, target)
+    scoring = _scoring(model, features, target)
     if (matrix := _measured(scoring).get("confusion_matrix")) is None:
         raise InputError(
             f"a matrix is drawn for up to {LARGEST_MATRIX:,} classes; mh.evaluate lists the most confused."
@@ -98,7 +98,7 @@ def reliability(model: Any, features: Any, target: Any, *, ax: Axes | None = Non
         >>> from manyheads import plots
         >>> axes = plots.reliability(mh.SoftmaxHead(16, 3), torch.randn(90, 16), torch.arange(90) % 3)
     """
-    figures = _measured(model.scoring(features, target))
+    figures = _measured(_scoring(model, features, target))
     with _drawing(ax, _SIZE) as axes:
         draw_reliability(axes, {"Calibration": figures})
     return axes
@@ -114,7 +114,7 @@ def roc(model: Any, features: Any, target: Any, *, names: Sequence[Any] | None =
         >>> from manyheads import plots
         >>> axes = plots.roc(mh.SoftmaxHead(16, 2), torch.randn(90, 16), torch.arange(90) % 2)
     """
-    scoring = model.scoring(features, target)
+    scoring = _scoring(model, features, target)
     head, predictor, blocks = scoring.head, scoring.head.predictor(), held_out_rows(scoring)
     target = torch.cat([block.target for block in blocks]).cpu()
     target = target.argmax(-1) if target.ndim == 2 and not head.multilabel else target
@@ -190,6 +190,12 @@ def _drawing(ax: Axes | None, size: tuple[float, float]) -> Iterator[Axes]:
     pyplot.get_backend()  # which is chosen once, and so not inside a style that is undone
     with styled():
         yield pyplot.figure(figsize=size).subplots()
+
+
+def _scoring(model: Any, features: Any, target: Any) -> Scoring:
+    if not hasattr(model, "scoring"):
+        raise InputError(f"model is a {type(model).__name__}; give a head with its own features, or an mh.Model.")
+    return model.scoring(features, target)
 
 
 def _measured(scoring: Scoring) -> dict[str, Any]:

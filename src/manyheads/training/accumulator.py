@@ -22,13 +22,15 @@ _SUMS = ("loss", "weighted_log_loss", "weight")
 
 class MetricAccumulator:
     def __init__(self, head: Head, loader: Any, is_shared: bool, own: Mapping[str, Metric] | None = None) -> None:
-        """If the loader `is_shared` among ranks, their figures are joined. The user's `own` metrics are copied."""
+        """If the loader `is_shared` among ranks, their figures are joined. The user's `own` metrics are reset."""
         self._predictor, device = head.predictor(), float64_device(first_parameter(head).device)
         self._metrics = metrics_for(head, is_shared)
         self._sums = {name: SumMetric(nan_strategy="disable", sync_on_compute=is_shared).to(device) for name in _SUMS}
-        self._own = {name: metric.clone().to(device) for name, metric in (own or {}).items()}
+        self._own = {name: metric.to(device) for name, metric in (own or {}).items()}
         for metric in self._own.values():
             metric.reset()
+            for part in () if is_shared else _metrics_in(metric):  # other ranks may exist, and have no part in this
+                part.distributed_available_fn = _never
         # A DistributedSampler evens the ranks out by repeating rows at the end. Those must not count twice.
         sampler, self._rows_left = getattr(loader, "sampler", None), None
         if isinstance(sampler, DistributedSampler):
@@ -76,6 +78,15 @@ class MetricAccumulator:
         return loss
 
 
+def _metrics_in(metric: Metric) -> list[Metric]:
+    """Itself, and any that it wraps."""
+    return [part for part in metric.modules() if isinstance(part, Metric)]
+
+
+def _never() -> bool:
+    return False
+
+
 def _as_it_reads_them(metric: Metric, probs: Tensor, target: Tensor, multilabel: bool) -> tuple[Tensor, Tensor]:
     """torchmetrics takes whole numbers for targets, and for a binary metric the probability of class 1 alone."""
     if multilabel:
@@ -83,7 +94,9 @@ def _as_it_reads_them(metric: Metric, probs: Tensor, target: Tensor, multilabel:
         return probs, (target > 0.5).long().masked_fill(
             target < 0, IGNORE_INDEX if ignore_index is None else ignore_index
         )
-    is_binary = probs.shape[1] == 2 and any(kind.__name__.startswith("Binary") for kind in type(metric).__mro__)
+    is_binary = probs.shape[1] == 2 and any(
+        kind.__name__.startswith("Binary") for part in _metrics_in(metric) for kind in type(part).__mro__
+    )
     return probs[:, 1] if is_binary else probs, target.argmax(-1) if target.is_floating_point() else target
 
 

@@ -1,5 +1,6 @@
 """Batches as slices of tensors. A DataLoader would collate them row by row, at many times the cost."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ _EVALUATION_BATCH = 512
 
 
 def epoch_seed(seed: int, trainer: Trainer | None) -> int:
-    """It depends on the epoch alone, so that a resumed run draws what an unbroken one would."""
+    """It depends on the epoch alone, so that a run that resumes at an epoch's end draws what an unbroken one would."""
     return seed * 100_003 + (trainer.current_epoch if trainer else 0)
 
 
@@ -52,7 +53,6 @@ class DataModule(LightningDataModule):
         self.batch_size, self.seed, self.classes = batch_size, seed, getattr(dataset, "classes", None)
         # A run gives the splits that it has drawn. If they have folds, the training rows are the validation rows too.
         self.splits = dataset if isinstance(dataset, Splits) else _split(dataset, val_fraction, seed)
-        self.dtype: torch.dtype | None = None  # that a backbone reads, where the features have another
 
     def train_dataloader(self) -> Any:
         return self._loader("train")
@@ -81,12 +81,18 @@ class DataModule(LightningDataModule):
         features = split.features.take(rows)
         weight = () if split.weight is None else (upcast(split.weight[rows]),)
         folds = () if self.splits.folds is None or stage == "test" else (self.splits.folds[rows],)
-        return split.features.for_backbone(features, self.dtype or features.dtype), split.target[rows], *weight, *folds
+        return split.features.for_backbone(features, self._dtype()), split.target[rows], *weight, *folds
+
+    def _dtype(self) -> torch.dtype:
+        """That of the weights which read the features. Arrays often have another."""
+        weights = self.trainer.lightning_module.parameters() if self.trainer else ()
+        return next((one.dtype for one in weights if one.is_floating_point()), torch.get_default_dtype())
 
 
 class _Batches:
     def __init__(self, owner: DataModule, stage: str, split: Split) -> None:
         self._owner, self._stage, self._split = owner, stage, split
+        self._passes = itertools.count()  # which stand in for the epochs where there is no Trainer to ask
 
     def __len__(self) -> int:
         return len(slices(len(self._split), self._owner._most_rows(self._stage)))
@@ -95,7 +101,9 @@ class _Batches:
         """It is a generator, because a resumed Trainer asks for the iterator before it knows its epoch."""
         owner, trainer = self._owner, self._owner.trainer
         rank, ranks = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
-        generator = torch.Generator().manual_seed(epoch_seed(owner.seed, trainer))
+        generator = torch.Generator().manual_seed(
+            epoch_seed(owner.seed, trainer) + (0 if trainer else next(self._passes))
+        )
         for rows in owner._rows_of_batches(self._stage, self._split, generator):
             yield owner._batch(self._stage, self._split, rows[rank::ranks])
 

@@ -26,6 +26,7 @@ def log_confusion_matrix(trainer: Trainer, name: str, matrix: list[Any], classes
     from manyheads.plots.style import styled
 
     with styled():
-        figure = confusion_figure(matrix, [str(one) for one in classes or range(len(matrix))])
+        names = range(len(matrix)) if classes is None else classes
+        figure = confusion_figure(matrix, [str(one) for one in names])
         for logger, send in takers:
             send(logger, name, figure, trainer.global_step)

@@ -1,5 +1,6 @@
 """A head, and optionally any backbone, as a LightningModule."""
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -93,6 +94,7 @@ class ClassifierModule(LightningModule):
         self._frozen: list[nn.Module] = []  # the parts that were taken out of training mode
         self._losses: list[tuple[Tensor, int]] = []  # of each step of this epoch, with its rows
         self._accumulators: dict[str, MetricAccumulator] = {}
+        self._copies_of_metrics: dict[Any, dict[str, Metric]] = {}  # kept, since one may remember its best epoch
         self._save_settings()
 
     def forward(self, features: Any) -> Tensor:
@@ -109,6 +111,7 @@ class ClassifierModule(LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": scheduler}
 
     def on_fit_start(self) -> None:
+        self._copies_of_metrics.clear()
         self.head.forget_fitted()
         for name in _WEIGHTS:  # once, since an upload in each step would wait for the device
             if (weight := self._loss_options[name]) is not None:
@@ -215,7 +218,10 @@ class ClassifierModule(LightningModule):
             loader = (
                 loaders[loader_index] if isinstance(loaders, list | tuple) and len(loaders) > loader_index else loaders
             )
-            self._accumulators[name] = MetricAccumulator(self.head, loader, trainer.world_size > 1, self._metrics)
+            if (trainer.state.fn, name) not in self._copies_of_metrics:
+                self._copies_of_metrics[trainer.state.fn, name] = copy.deepcopy(self._metrics)
+            own = self._copies_of_metrics[trainer.state.fn, name]
+            self._accumulators[name] = MetricAccumulator(self.head, loader, trainer.world_size > 1, own)
             _Conclude.put_first(trainer)
         task = head.task(batch[1], features.shape[:-1], **self._options(batch))
         return self._accumulators[name].add(head, features, task)

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from manyheads.errors import InputError, listed
+from manyheads.training.data import DataModule
 
 Interval = Literal["step", "epoch"]
 _LENGTHS = ("total_steps", "num_training_steps", "T_max")  # what torch and transformers call the length of training
@@ -39,24 +40,38 @@ def scheduler_config(
     make: Callable[..., Any], interval: Interval | None, optimizer: Optimizer, trainer: Trainer
 ) -> Any:
     """A scheduler that is given the length of training steps after each batch, unless told otherwise."""
-    first, *others = inspect.signature(make).parameters.values()
+    parameters = inspect.signature(make).parameters
+    own = parameters.get("optimizer") or next(iter(parameters.values()))
+    others = [one for one in parameters.values() if one is not own]
     length = _length_parameter(make, others)
     if missing := [one.name for one in others if _is_required(one) and one is not length]:
         raise InputError(f"scheduler needs {listed(missing)}; give that too, as in partial(StepLR, step_size=2).")
     # A `partial` that names an earlier argument leaves the later ones to be given by name.
     named: dict[str, Any]
-    positional, named = ([], {first.name: optimizer}) if first.kind is first.KEYWORD_ONLY else ([optimizer], {})
+    positional, named = ([], {own.name: optimizer}) if own.kind is own.KEYWORD_ONLY else ([optimizer], {})
     if length is not None:
         interval = interval or "step"
         named[length.name] = _length_of_training(trainer, interval)
+    had_several_rates = _has_several_rates(optimizer, "lr")
     scheduler = make(*positional, **named)
+    if had_several_rates and not _has_several_rates(optimizer, "initial_lr"):
+        raise InputError(
+            f"{type(scheduler).__name__} sets one rate for the head and the backbone, which undoes backbone_lr; "
+            "give it a rate for each, as in max_lr=[0.1, 0.001]."
+        )
     if isinstance(scheduler, ReduceLROnPlateau):
+        if scheduler.mode != "min" or interval == "step":
+            raise InputError("ReduceLROnPlateau follows the loss after each epoch; leave out mode and the interval.")
         return {"scheduler": scheduler, **_timing_of_a_plateau(trainer)}
     if interval is None:
         raise InputError(
             f"{type(scheduler).__name__} could count epochs or steps; give scheduler_interval='epoch' or 'step'."
         )
     return {"scheduler": scheduler, "interval": interval}
+
+
+def _has_several_rates(optimizer: Optimizer, name: str) -> bool:
+    return len({float(group.get(name, group["lr"]) or 0) for group in optimizer.param_groups}) > 1
 
 
 def _length_parameter(make: Callable[..., Any], after_the_optimizer: list[inspect.Parameter]) -> Any:
@@ -91,7 +106,8 @@ def _length_of_training(trainer: Trainer, interval: Interval) -> int:
 
 
 def _timing_of_a_plateau(trainer: Trainer) -> dict[str, Any]:
-    if not trainer.enable_validation:
+    data = getattr(trainer, "datamodule", None)
+    if not trainer.enable_validation or (isinstance(data, DataModule) and not data.val_dataloader()):
         return {"monitor": "train_loss"}
     epochs = trainer.check_val_every_n_epoch
     return {"monitor": "val_loss", "frequency": epochs or 1, "strict": epochs is not None}

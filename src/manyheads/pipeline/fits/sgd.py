@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 from manyheads.data.splits import Splits
-from manyheads.heads.linear import first_parameter
 from manyheads.losses.targets import LossOptions
 from manyheads.model import Model
 from manyheads.pipeline.fits.trainer import module_settings, record_priors, run_trainer
@@ -37,7 +36,7 @@ def fit_sgd(
     folds = 0 if splits.folds is None else int(splits.folds.max()) + 1
     kind = partial(CrossValidatedModule, folds=folds) if folds else ClassifierModule
     module, data = kind(head, model.backbone, **arguments), DataModule(splits, batch_size, seed=settings.seed)
-    data.classes, data.dtype = model.classes, first_parameter(head).dtype if model.backbone else None
+    data.classes = model.classes
     details = run_trainer(module, data, epochs, bool(splits.val or folds), settings, context, logger)
     if context.ranks.index > 0:
         return Fitted(l2, {}, None)
