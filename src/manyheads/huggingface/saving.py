@@ -4,7 +4,7 @@ Whatever loads it without the head would take the head's weight for that of a pl
 an extra axis, which only a head takes.
 """
 
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 from torch import nn
@@ -20,7 +20,6 @@ from manyheads.subclassing import extend
 def prepare_saving(model: Any, head: Head) -> None:
     head.register_load_state_dict_pre_hook(_drop_the_extra_axis)
     extend(model, _model_members)
-    _watch_for_peft()
 
 
 def _model_members(family: Any) -> dict[str, Any]:
@@ -49,8 +48,7 @@ def _adapter_members(peft_model: Any) -> dict[str, Any]:
     return {"save_pretrained": save_pretrained}
 
 
-@cache
-def _watch_for_peft() -> None:
+def watch_for_peft() -> None:
     register_module_module_registration_hook(_when_added)
 
 
