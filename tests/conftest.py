@@ -11,7 +11,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # workers that each use every core only
 
 if IS_CORE_ONLY:  # as under scripts/gpu-check
     collect_ignore = ["commands", "data", "encoders", "io", "pipeline", "report", "test_docs.py", "test_docstrings.py"]
-    collect_ignore += ["test_model.py", "test_packaging.py"]
+    collect_ignore += ["test_conf.py", "test_model.py", "test_packaging.py", "test_plots.py"]
 
 
 def pytest_runtest_setup(item):
