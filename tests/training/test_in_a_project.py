@@ -126,6 +126,7 @@ class ToyData(DataModule):
 
 
 def test_lightning_cli(in_tmp, monkeypatch):
+    pytest.importorskip("jsonargparse")
     from lightning.pytorch.cli import LightningCLI
 
     (in_tmp / "config.yaml").write_text(CLI_CONFIG, encoding="utf-8")
@@ -185,6 +186,7 @@ def test_ones_own_metrics_are_those_of_scikit_learn():
 
 
 def test_loggers_get_the_settings_each_steps_loss_and_the_confusion_matrix(tmp_path):
+    pytest.importorskip("tensorboard")
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     loggers = [TensorBoardLogger(tmp_path / "board"), CSVLogger(tmp_path / "table")]
@@ -237,6 +239,7 @@ def test_a_wrapped_metric_is_binary_and_remembers_its_epochs():
 
 
 def test_arrays_in_float64_with_no_validation_rows_and_a_plateau(tmp_path):
+    pytest.importorskip("tensorboard")
     features, target = (part.numpy() for part in blobs())
     dataset = data.Dataset(np.array(list("abcd")), data.Split(features.astype("float64"), target))
     module = ClassifierModule(mh.SoftmaxHead(5, 4), torch.nn.Linear(5, 5), scheduler=lr_scheduler.ReduceLROnPlateau)
