@@ -3,8 +3,9 @@
 A hook would not do. PEFT calls `forward` directly, and transformers' Trainer reads its signature and the class's name.
 """
 
+import inspect
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 Members = Callable[[Any], dict[str, Any]]  # a function at the top of a module, from the class to what the subclass adds
@@ -21,6 +22,17 @@ def extend(module: Any, members: Members) -> None:
 
 def is_extended(module: Any, members: Members) -> bool:
     return members in getattr(type(module), "_extensions", ())
+
+
+def override_forward(parent: Any, forward: Callable[[Any, dict[str, Any]], Any]) -> Any:
+    """A method with the signature of the parent's `forward`, which calls `forward(module, arguments by name)`."""
+    names = list(inspect.signature(parent.forward).parameters)[1:]
+
+    @wraps(parent.forward)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return forward(self, dict(zip(names, args, strict=False)) | kwargs)
+
+    return method
 
 
 @cache

@@ -8,7 +8,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import reduce, wraps
+from functools import reduce
 from itertools import product
 from typing import Any, TypeVar
 
@@ -25,7 +25,7 @@ from manyheads.heads.sharding import is_sharded
 from manyheads.huggingface.placement import without_peft
 from manyheads.losses.affine import soft_capped
 from manyheads.memory import checked_budget
-from manyheads.subclassing import extend, is_extended
+from manyheads.subclassing import extend, is_extended, override_forward
 from manyheads.twins import copy_structure, shallow_copy, with_replaced
 
 LanguageModel = TypeVar("LanguageModel", bound=nn.Module)
@@ -81,16 +81,12 @@ def use_own_loss(model: LanguageModel) -> LanguageModel:
 
 
 def _bounded_members(family: Any) -> dict[str, Any]:
-    names = list(inspect.signature(family.forward).parameters)[1:]
-
-    @wraps(family.forward)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(names, args, strict=False)) | kwargs
+    def forward(self: Any, given: dict[str, Any]) -> Any:
         if given.get("labels") is None or not hasattr(self, _BUDGET):
-            return family.forward(self, *args, **kwargs)
-        return _BoundedCall(self, getattr(self, _BUDGET)).run(lambda twin: family.forward(twin, *args, **kwargs))
+            return family.forward(self, **given)
+        return _BoundedCall(self, getattr(self, _BUDGET)).run(lambda twin: family.forward(twin, **given))
 
-    return {"forward": forward}
+    return {"forward": override_forward(family, forward)}
 
 
 def _check_kind(model: Any) -> None:
@@ -133,7 +129,8 @@ class _BoundedCall(TorchFunctionMode):
         self._model, self._layer, self._budget = model, model.get_output_embeddings(), budget
         self._classes, _ = linear_shape(self._layer) or (0, 0)
         self._features: Tensor | None = None
-        self._has_loss, self._watching = False, ExitStack()
+        self._loss: Tensor | None = None
+        self._watching = ExitStack()
 
     @torch.compiler.disable(recursive=False)
     def run(self, forward: Callable[[Any], Any]) -> Any:
@@ -143,10 +140,10 @@ class _BoundedCall(TorchFunctionMode):
             with self._watching:
                 output = forward(with_replaced(self._model, self._layer, stand_in))
         except (IndexError, RuntimeError, ValueError) as error:
-            if self._features is not None and not self._has_loss and not isinstance(error, InputError):
+            if self._features is not None and self._loss is None and not isinstance(error, InputError):
                 raise self._computes_its_own_loss() from error
             raise
-        if not self._has_loss:
+        if self._loss is None:
             raise self._computes_its_own_loss()
         if any(leaf is self._probe for leaf in _leaves(output[0], beyond=self._loss)):
             raise _refusal(self._model, "adds a term of its logits to its loss")
@@ -157,7 +154,7 @@ class _BoundedCall(TorchFunctionMode):
     @torch.compiler.disable
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is functional.cross_entropy and self._is_made_up(args[0]):
-            self._loss, self._has_loss = self._cross_entropy(*args, **kwargs or {}), True
+            self._loss = self._cross_entropy(*args, **kwargs or {})
             return self._loss
         return function(*args, **kwargs or {})
 

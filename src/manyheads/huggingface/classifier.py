@@ -4,7 +4,6 @@ The family's own `forward` still pools the head's scores, but it is given no lab
 """
 
 import inspect
-from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +17,7 @@ from manyheads.heads.linear import why_not_plain
 from manyheads.huggingface.placement import NoHead, has_head, head_of, name_new_classes
 from manyheads.huggingface.saving import prepare_saving
 from manyheads.matrix import as_tensor
-from manyheads.subclassing import extend
+from manyheads.subclassing import extend, override_forward
 from manyheads.twins import with_replaced
 
 Kind = TypeVar("Kind", bound=Head)
@@ -174,11 +173,7 @@ def _opened_without_its_head(auto_class: Any, folder: Path, layer: str, options:
 
 
 def _classifier_members(family: Any) -> dict[str, Any]:
-    names = list(inspect.signature(family.forward).parameters)[1:]
-
-    @wraps(family.forward)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(names, args, strict=False)) | kwargs
+    def forward(self: Any, given: dict[str, Any]) -> Any:
         labels, head = given.pop("labels", None), head_of(self)
         output = family.forward(self, **given)
         if isinstance(head, NoHead):
@@ -193,7 +188,7 @@ def _classifier_members(family: Any) -> dict[str, Any]:
         return (*results.values(), *output[1:]) if isinstance(output, tuple) else type(output)(**dict(output) | results)
 
     # The loss is a mean over the batch, which Trainer then divides by its steps of accumulation.
-    return {"forward": forward, "accepts_loss_kwargs": False}
+    return {"forward": override_forward(family, forward), "accepts_loss_kwargs": False}
 
 
 def _refuse_a_lost_calibration(head: Head, first: Head) -> None:
