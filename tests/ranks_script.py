@@ -1,6 +1,7 @@
 """Run by test_distributed.py under torchrun, in two processes. Each checks its result against one process's."""
 
 import itertools
+import os
 
 import pytest
 import torch
@@ -179,5 +180,6 @@ if __name__ == "__main__":
         for budget, variant in itertools.product((None, 100, 400), ("plain", "hooked", "wrapped", "registered")):
             fully_sharded_head(method, budget, variant, rank)
     padded_test_rows_count_once()
-    print(f"rank {rank} agrees")
-    distributed.destroy_process_group()
+    print(f"rank {rank} agrees", flush=True)
+    distributed.barrier()
+    os._exit(0)  # torch's caches hold the group, whose threads can abort an interpreter that is shutting down

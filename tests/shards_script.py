@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 
 import pytest
 import torch
@@ -151,5 +152,6 @@ if __name__ == "__main__":
     sequence_parallel_input(mesh)
     with_fsdp_across_the_other_dimension(grid)
     what_needs_whole_rows_is_refused(mesh)
-    print(f"rank {distributed.get_rank()} agrees")
-    distributed.destroy_process_group()
+    print(f"rank {distributed.get_rank()} agrees", flush=True)
+    distributed.barrier()
+    os._exit(0)  # torch's caches hold the group, whose threads can abort an interpreter that is shutting down

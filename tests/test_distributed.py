@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 from helpers import COMMAND, ROOT, near, needs_whole_install, shell, torchrun, train
@@ -40,3 +41,18 @@ def test_two_devices_in_a_single_run(in_tmp):
     shell(*COMMAND, "train", *SGD, "trainer.devices=2", "method=ovo")
     (folder,) = (in_tmp / "runs").iterdir()
     assert json.loads((folder / "metrics.json").read_text())["test"]["rows"] == 404
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").is_dir(), reason="only Linux lists a process's threads by name")
+def test_no_thread_of_the_group_outlives_the_command(in_tmp):
+    """One that does can abort the process as it ends."""
+    needs_whole_install()
+    (in_tmp / "script.py").write_text(
+        "from pathlib import Path\n"
+        "from manyheads.commands.cli import main\n"
+        "main()\n"
+        "print('threads:', *(path.read_text().strip() for path in Path('/proc/self/task').glob('*/comm')))\n"
+    )
+    output = torchrun("script.py", "train", *SGD, "out=shared")
+    assert output.count("threads:") == 2
+    assert "gloo" not in output
