@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from helpers import near
+from safetensors.torch import load_file
 
 import manyheads as mh
 from manyheads.heads import HEADS
@@ -209,3 +210,32 @@ def test_a_grown_head_is_saved_as_itself_though_its_config_is_shared(tmp_path):
     opened, labels = load_pretrained(SEQUENCES, tmp_path), labels_for(head)
     near(opened(TOKENS, labels=labels).loss, head.loss(as_backbone(model)(TOKENS), labels), 1e-5)
     assert opened.config.id2label[4] == "LABEL_4"
+
+
+@pytest.mark.parametrize(("family", "name"), [("bert", "classifier"), ("roberta", "classifier.out_proj")])
+def test_a_calibrated_head_that_was_merely_assigned_never_opens_as_a_plain_layer(tmp_path, family, name):
+    model, again = tiny(family), tiny(family)
+    model.set_submodule(name, head := mh.MultiLabelHead(16, 4))
+    calibrate(head)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        SEQUENCES.from_pretrained(tmp_path)
+    again.set_submodule(name, opened := mh.MultiLabelHead(16, 4))
+    again.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    near(opened.thresholds, head.thresholds, 0)
+    near(opened.weight, head.weight, 0)
+
+
+def test_peft_trains_and_saves_a_head_under_a_name_that_it_does_not_know(tmp_path):
+    peft = pytest.importorskip("peft")
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "vocab_size": 50}
+    base = SEQUENCES.from_config(transformers.T5Config(num_labels=3, decoder_start_token_id=0, **sizes))
+    use_head(base, mh.OneVsOneHead)
+    model = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(task_type="SEQ_CLS"))
+    assert head_of(model).weight.requires_grad
+    torch.nn.init.normal_(head_of(model).weight)
+    calibrate(head_of(model))
+    model.save_pretrained(tmp_path)
+    opened = head_of(peft.PeftModel.from_pretrained(base, tmp_path))
+    near(opened.weight, head_of(model).weight, 0)
+    assert opened.temperature == 2

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from helpers import blobs, near, quiet_trainer
+from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import EMAWeightAveraging, LambdaCallback
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.tuner import Tuner
@@ -197,12 +198,25 @@ def test_loggers_get_the_settings_each_steps_loss_and_the_confusion_matrix(tmp_p
     assert "l2: 0.25" in next(tmp_path.glob("table/**/hparams.yaml")).read_text(encoding="utf-8")
 
 
-def test_a_calibration_after_weight_averaging_is_saved(tmp_path):
-    module, rows = ClassifierModule(mh.MultiLabelHead(5, 4), optimizer=SGD), blobs(multilabel=True)
+class OwnModule(LightningModule):
+    def __init__(self, head):
+        super().__init__()
+        self.head = head
+
+    def training_step(self, batch, index):
+        return self.head.loss(*batch)
+
+    def configure_optimizers(self):
+        return SGD(self.parameters())
+
+
+@pytest.mark.parametrize("kind", [ClassifierModule, OwnModule])
+def test_a_calibration_after_weight_averaging_is_saved(tmp_path, kind):
+    module, rows = kind(mh.MultiLabelHead(5, 4)), blobs(multilabel=True)
     (fitter := trainer(max_epochs=3, callbacks=[EMAWeightAveraging(decay=0.5)])).fit(module, *[loader(*rows)] * 2)
     mh.tune_thresholds(module.head, *rows)
     fitter.save_checkpoint(tmp_path / "a.ckpt")
-    opened = ClassifierModule.load_from_checkpoint(tmp_path / "a.ckpt", head=mh.MultiLabelHead(5, 4))
+    opened = kind.load_from_checkpoint(tmp_path / "a.ckpt", head=mh.MultiLabelHead(5, 4))
     near(opened.head.thresholds, module.head.thresholds, 0)
     assert torch.equal(opened.head.predict(rows[0]), module.head.predict(rows[0]))
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from manyheads.devices import to_device
 from manyheads.errors import InputError
 from manyheads.heads import HEADS, Head
 from manyheads.heads.hosts import saved_tensors
@@ -50,8 +51,7 @@ def use_head(model: Any, kind: type[Kind], **options: Any) -> Kind:
     if not (isinstance(kind, type) and issubclass(kind, Head)):
         raise InputError(f"kind is {kind!r:.60}; give the class of a head, such as mh.OneVsOneHead.")
     name, layer = _last_layer(model)
-    # As plain values, for the config.
-    loss: Any = {key: as_tensor(options[key], key).tolist() for key in _WEIGHTS if options.get(key) is not None}
+    loss: Any = {key: as_tensor(options[key], key).detach() for key in _WEIGHTS if options.get(key) is not None}
     loss |= {key: number(options[key]) for key, number in _NUMBERS.items() if key in options}
     head = _head_like(layer, kind, {key: one for key, one in options.items() if key not in (*_WEIGHTS, *_NUMBERS)})
     scores = torch.zeros(1, head.out_features)
@@ -183,6 +183,8 @@ def _classifier_members(family: Any) -> dict[str, Any]:
         scores, results = output[0], {}
         if labels is not None:
             target = labels.squeeze(-1) if labels.shape == (*scores.shape[:-1], 1) and not head.multilabel else labels
+            for key in self._loss_options.keys() & _WEIGHTS:  # once, since an upload in each step waits for a GPU
+                self._loss_options[key] = to_device(self._loss_options[key], scores.device)
             results["loss"] = head.loss_from_logits(scores, target, **self._loss_options)
         results["logits"] = _decisive_logits(head, scores)
         return (*results.values(), *output[1:]) if isinstance(output, tuple) else type(output)(**dict(output) | results)

@@ -7,18 +7,18 @@ an extra axis, which only a head takes.
 from functools import wraps
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from manyheads.errors import InputError
 from manyheads.heads import Head, MultiLabelHead, SoftmaxHead
-from manyheads.heads.calibrated import saved_values
+from manyheads.heads.hosts import guard_against_plain_loading, mark
 from manyheads.huggingface.placement import has_head, head_of, name_new_classes
 from manyheads.subclassing import extend
 
 
 def prepare_saving(model: Any, head: Head) -> None:
-    head.register_load_state_dict_pre_hook(_drop_the_extra_axis)
+    guard_against_plain_loading(head)
     extend(model, _model_members)
 
 
@@ -28,8 +28,8 @@ def _model_members(family: Any) -> dict[str, Any]:
         """The record is written only now, since several models may share one config."""
         name_new_classes(self, head := head_of(self))
         settings = {"bias": head.bias is not None} | head._score_settings() | head.settings()
-        record = {"layer": self._head_name, "head": type(head).__name__, "options": settings | self._loss_options}
-        self.config.manyheads = record
+        settings |= {key: one.tolist() if isinstance(one, Tensor) else one for key, one in self._loss_options.items()}
+        self.config.manyheads = {"layer": self._head_name, "head": type(head).__name__, "options": settings}
         return family.save_pretrained(self, *args, state_dict=_marked(self, state_dict), **kwargs)
 
     return {"save_pretrained": save_pretrained}
@@ -57,23 +57,28 @@ def _when_added(parent: Any, name: str, child: nn.Module | None) -> None:
         return
     if name == "base_model" and has_head(child):
         extend(parent, _adapter_members)
+        _train_the_head(child)
     if name == "prompt_encoder" and has_head(parent) and parent.peft_type in ("PREFIX_TUNING", "CARTRIDGE"):
         raise InputError("PEFT's prefix tuning can pass by the head's own loss and logits; use LoRA or prompt tuning.")
+
+
+def _train_the_head(tuner: Any) -> None:
+    """PEFT trains a classifier's last layer only under the names that it knows, and T5's and BART's is not one."""
+    name = tuner._head_name
+    for config in getattr(tuner, "peft_config", {}).values():
+        names = getattr(config, "modules_to_save", None) or []
+        is_new_classifier = names and config.task_type in ("SEQ_CLS", "TOKEN_CLS") and not config.inference_mode
+        if is_new_classifier and not any(f".{one}." in f".{name}." for one in names):
+            config.modules_to_save = [*names, name.partition(".")[0]]
 
 
 def _marked(model: Any, given: Any) -> dict[str, Any]:
     state = dict(given or model.state_dict())
     for name, head in model.named_modules():
-        if isinstance(head, Head) and not _equals_a_plain_layer(head) and (key := f"{name}.weight") in state:
-            state[key] = state[key][None]
+        if isinstance(head, Head) and not _scores_as_a_plain_layer(head):
+            mark(state, f"{name}.weight")
     return state
 
 
-def _equals_a_plain_layer(head: Head) -> bool:
-    is_plain = type(head) in (SoftmaxHead, MultiLabelHead) and not head._score_settings()
-    return is_plain and saved_values(head).keys() <= {"priors", "fingerprint"}
-
-
-def _drop_the_extra_axis(head: Head, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    if (key := f"{prefix}weight") in state and state[key].ndim == 3:
-        state[key] = state[key][0]
+def _scores_as_a_plain_layer(head: Head) -> bool:
+    return type(head) in (SoftmaxHead, MultiLabelHead) and not head._score_settings()

@@ -15,7 +15,6 @@ from manyheads.batches import embedded_by, features_in, weighted_batch
 from manyheads.devices import to_device
 from manyheads.errors import InputError
 from manyheads.heads import Head
-from manyheads.heads.fitted import SAVED
 from manyheads.losses.targets import IGNORE_INDEX
 from manyheads.matrix import as_tensor
 from manyheads.memory import upcast
@@ -161,11 +160,6 @@ class ClassifierModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["history"] = self.history
-        # Weight averaging saves a copy that it made before training, which knows nothing that was fitted since.
-        state, own = checkpoint["state_dict"], self.head.state_dict(prefix="head.")
-        for key in (f"head.{name}" for name in SAVED):
-            state.pop(key, None)
-            state.update({key: own[key]} if key in own else {})
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.history = checkpoint["history"]
