@@ -159,13 +159,6 @@ def write_digits(folder, zipped=False):
     return images, digits
 
 
-def load_file(path, multilabel=False, **settings):
-    from manyheads.pipeline.reading.sources import load_rows
-    from manyheads.pipeline.settings import FileSettings
-
-    return load_rows(FileSettings(path=path, **settings), multilabel, lambda kind: None)
-
-
 def easy(rows=400, seed=0):
     """One number that allows 93%."""
     import pandas as pd

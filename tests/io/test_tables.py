@@ -1,6 +1,7 @@
 import csv
 import gzip
 import unicodedata
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -8,44 +9,55 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from helpers import load_file, near, plants
+from helpers import near, plants
 
 import manyheads as mh
-from manyheads.data.splits import make_splits
 from manyheads.io import grid
 
-pytestmark = pytest.mark.usefixtures("in_tmp")
+pytestmark = [pytest.mark.usefixtures("in_tmp"), pytest.mark.filterwarnings("ignore::manyheads.DataWarning")]
+LABELS = {"method": "multilabel"}
 FRAME = plants()
 CLEAN = FRAME.to_csv(index=False)
 HEADER, *LINES = CLEAN.splitlines()
 
 
-def read(content, name="t.csv", target="kind", test_fraction=0, **options):
+def read(content, name="t.csv", target="kind", **options):
+    """A run in which every row trains, and is among the predictions."""
     if content is not None:
         content = content.to_csv(index=False) if isinstance(content, pd.DataFrame) else content
-        with open(name, "wb") as file:  # noqa: PTH123
-            file.write(content.encode() if isinstance(content, str) else content)
-    dataset = load_file(name, target=target, test_fraction=test_fraction, **options)
-    return dataset, make_splits(dataset, seed=0)
+        Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return mh.train(name, target, **{"test_fraction": 0, "folds": 2, "l2": 1.0} | options)
+
+
+def features(made, name="t.csv"):
+    return made.model.inputs.encode(name).take().to_dense()
+
+
+def outcomes(*given, **options):
+    return read(*given, **options).metrics["columns"]
+
+
+def first_column(*given, **options):
+    return read(*given, **options).model.inputs.columns[0]
 
 
 def dated(form):
     return FRAME.assign(sown=pd.to_datetime(FRAME.sown).dt.strftime(form))
 
 
-def assert_as_clean(dataset, splits):
-    clean, expected = read(CLEAN, "clean.csv")
-    assert dataset.classes == clean.classes == ["ant fern", "rosé", "zebra grass"]
-    assert (splits.train.target == expected.train.target).all()
-    near(splits.train.features.take(), expected.train.features.take(), 1e-6)
+def assert_as_clean(made):
+    clean = read(CLEAN, "clean.csv")
+    assert made.model.classes == ["ant fern", "rosé", "zebra grass"]
+    assert made.predictions.label.tolist() == FRAME.kind.tolist()
+    near(made.predictions.p_label.to_numpy(), clean.predictions.p_label.to_numpy(), 1e-5)
+    near(made.model.coefficients().to_numpy(), clean.model.coefficients().to_numpy(), 1e-5)
 
 
 def test_the_encoding_is_the_plain_formula():
-    _, splits = read(CLEAN)
+    encoded = features(made := read(CLEAN))
     numbers = np.column_stack([FRAME["Height (cm)"], FRAME.seeds, pd.to_datetime(FRAME.sown).dt.day_of_year])
-    features = splits.train.features.take()
-    near(features[:, [0, 1, 5]], (numbers - numbers.mean(0)) / numbers.std(0), 1e-6)
-    near(features[:, 2:5], FRAME.soil.to_numpy()[:, None] == np.array(splits.inputs.columns[2].values), 0)
+    near(encoded[:, [0, 1, 5]], (numbers - numbers.mean(0)) / numbers.std(0), 1e-6)
+    near(encoded[:, 2:5], FRAME.soil.to_numpy()[:, None] == np.array(made.model.inputs.columns[2].values), 0)
 
 
 SPELLINGS = {
@@ -84,7 +96,7 @@ SPELLINGS = {
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_files_as_people_save_them(spelling):
-    assert_as_clean(*read(SPELLINGS[spelling]))
+    assert_as_clean(read(SPELLINGS[spelling]))
 
 
 @pytest.mark.parametrize("name", ["t.TSV.gz", "t.parquet", "t.xlsx", "t.txt", "t.jsonl"])
@@ -99,15 +111,15 @@ def test_other_formats(name):
             pd.DataFrame({"note": ["see the next sheet"]}).to_excel(book, sheet_name="about")
             typed.to_excel(book, sheet_name="plants", index=False, startrow=2)
     content = {"t.TSV.gz": gzip.compress(SPELLINGS["tabs"].encode()), "t.txt": CLEAN}.get(name)
-    assert_as_clean(*read(content, name))
+    assert_as_clean(read(content, name))
 
 
 def test_batches_join_up(monkeypatch):
     frame = plants(301).replace("loam", "loam\nand peat")
-    whole = read(frame)[1].train.features.take()
+    whole = features(read(frame))
     monkeypatch.setattr(grid, "BATCH_CELLS", 1)
     monkeypatch.setattr(grid, "FEWEST_BATCH_ROWS", 50)
-    near(read(frame)[1].train.features.take(), whole, 0)
+    near(features(read(frame)), whole, 0)
 
 
 AMBIGUOUS_NUMBERS = "kind;mass\n" + "a;1.234\nb;2.500\n" * 5
@@ -146,23 +158,21 @@ def test_what_is_ambiguous_or_broken_is_named(content, words):
 
 
 def test_the_user_can_settle_what_is_ambiguous():
-    assert [read(AMBIGUOUS_NUMBERS, decimal=mark)[1].inputs.columns[0].mean for mark in ".,"] == pytest.approx(
-        [1.867, 1867]
-    )
+    assert [first_column(AMBIGUOUS_NUMBERS, decimal=mark).mean for mark in ".,"] == pytest.approx([1.867, 1867])
     assert [
-        read(AMBIGUOUS_DATES, dates=order)[1].inputs.columns[0].scale for order in ("day-first", "month-first")
+        first_column(AMBIGUOUS_DATES, dates=order).scale for order in ("day-first", "month-first")
     ] == pytest.approx([15.5, 0.5])
     content = "kind,x\n企鹅,1\nb,2\n".encode("gbk")
-    assert read(content, encoding="gbk")[0].classes == ["b", "企鹅"]
+    assert read(content, encoding="gbk").model.classes == ["b", "企鹅"]
     with pytest.raises(mh.InputError, match="line 2 is not utf-8"):
         read(content, encoding="utf-8")
 
 
 def test_labels_are_text_as_typed_and_a_row_without_one_is_left_out():
-    dataset, splits = read("kind,x\nNA,1\n007,2\n1.10,3\nNone,4\n,5\n7,6\n1.1,7\n10,8\n")
-    assert dataset.classes == ["1.1", "1.10", "007", "7", "10", "NA", "None"]
-    assert [dataset.classes[k] for k in splits.train.target] == ["NA", "007", "1.10", "None", "7", "1.1", "10"]
-    assert "1 rows that have no label, the first at line 6" in dataset.notes[1]
+    made = read("kind,x\nNA,1\n007,2\n1.10,3\nNone,4\n,5\n7,6\n1.1,7\n10,8\n")
+    assert made.model.classes == ["1.1", "1.10", "007", "7", "10", "NA", "None"]
+    assert made.predictions.label.tolist() == ["NA", "007", "1.10", "None", "7", "1.1", "10"]
+    assert "1 rows that have no label, the first at line 6" in made.metrics["notes"][1]
 
 
 def test_what_each_column_becomes():
@@ -170,8 +180,8 @@ def test_what_each_column_becomes():
     frame.loc[5, "seeds"], frame.loc[:20, "Height (cm)"] = "about 12", np.nan
     frame = frame.assign(code=[f"P-{i}" for i in range(300)], row=range(300), site="x", note=None)
     with pytest.warns(mh.DataWarning, match="line 7, column 'seeds': 'about 12' is not a number"):
-        _, splits = read(frame)
-    assert {name: outcome[:20] for name, outcome in splits.columns.items()} == {
+        made = read(frame)
+    assert {name: outcome[:20] for name, outcome in made.metrics["columns"].items()} == {
         "Height (cm)": "number, 21 missing f",
         "seeds": "number, 1 missing fi",
         "soil": "3 categories: " + repr(frame.soil.mode()[0])[:6],
@@ -181,7 +191,7 @@ def test_what_each_column_becomes():
         "site": "left out: constant",
         "note": "left out: empty",
     }
-    near(splits.train.features.take()[0, :2], [0, 1], 0)
+    near(features(made)[0, :2], [0, 1], 0)
 
 
 def test_many_categories_stay_sparse_and_too_many_are_left_out():
@@ -189,27 +199,28 @@ def test_many_categories_stay_sparse_and_too_many_are_left_out():
     frame = pd.DataFrame(
         {"kind": rows % 2, "town": [f"t{i % 500}" for i in rows], "customer": [f"c{i % 6000}" for i in rows]}
     )
-    features = read(frame)[1].train.features
-    assert (features.sparse, features.width) == (True, 500)
+    encoded = read(frame).model.inputs.encode(frame)
+    assert (encoded.sparse, encoded.width) == (True, 500)
 
 
 def test_test_rows_do_not_steer_the_encoding():
-    _, before = read(FRAME, test_fraction=0.2)
-    frame, test_rows = FRAME.copy(), before.test.origin.numpy()
-    frame.loc[test_rows, ["Height (cm)", "soil"]] = 1e6, "moon dust"
+    before = read(FRAME, test_fraction=0.2)
+    frame, tested = FRAME.copy(), before.predictions.query("split == 'test'")
+    frame.loc[tested.index, ["Height (cm)", "soil"]] = 1e6, "moon dust"
     with pytest.warns(mh.DataWarning, match="moon dust|far outside"):
-        _, after = read(frame, test_fraction=0.2)
-    assert after.inputs == before.inputs
-    assert before.test.target.bincount().tolist() == [6, 6, 6]
+        after = read(frame, test_fraction=0.2)
+    assert after.model.inputs == before.model.inputs
+    near(after.model.head.weight, before.model.head.weight, 0)
+    assert tested.label.value_counts().tolist() == [6, 6, 6]
 
 
 def test_columns_weights_and_groups():
     frame = FRAME.assign(bed=np.arange(90) // 6)
-    _, splits = read(frame, weight="SEEDS", group="bed", drop=["sown"], test_fraction=0.2)
-    assert list(splits.columns) == ["Height (cm)", "soil"]
-    near(splits.train.weight, frame.seeds[splits.train.origin.numpy()].to_numpy().copy(), 0)
-    assert not set(splits.train.groups.tolist()) & set(splits.test.groups.tolist())
-    assert list(read(frame, columns="height cm")[1].columns) == ["Height (cm)"]
+    made = read(frame, weight="SEEDS", group="bed", drop=["sown"], test_fraction=0.2)
+    assert list(made.metrics["columns"]) == ["Height (cm)", "soil"]
+    assert made.predictions.weight.tolist() == frame.seeds.tolist()
+    assert made.predictions.split.groupby(frame.bed).nunique().max() == 1
+    assert list(outcomes(frame, columns="height cm")) == ["Height (cm)"]
     with pytest.raises(mh.InputError, match=r"line 2, column 'soil'.* is not a weight"):
         read(frame, weight="soil")
 
@@ -218,37 +229,38 @@ def test_columns_weights_and_groups():
 def test_every_form_of_several_labels(form):
     tags, frame = [["a", "b c"], [], ["b c"], ["a"]], pd.DataFrame({"x": [1, 5, 2, 9]})
     if form == "columns":
-        dataset, _ = read(
+        made = read(
             frame.assign(**{"a": [1, 0, 0, 1], "b c": ["yes", "no", "TRUE", "0.0"]}),
             target=["a", "b c"],
-            multilabel=True,
+            **LABELS,
         )
     elif form == "parquet":
         frame.assign(kind=tags).to_parquet("t.parquet")
-        dataset, _ = read(None, "t.parquet", multilabel=True)
+        made = read(None, "t.parquet", **LABELS)
     else:
-        dataset, _ = read(
+        made = read(
             frame.assign(kind=list(map({"bars": "|".join, "commas": ", ".join, "python": str}[form], tags))),
-            multilabel=True,
+            **LABELS,
         )
-    assert dataset.classes == ["a", "b c"]
-    assert dataset.train.target.int().tolist() == [[1, 1], [0, 0], [0, 1], [1, 0]]
+    assert made.model.classes == ["a", "b c"]
+    assert made.predictions.label.tolist() == tags
 
 
 def test_a_parquet_column_of_vectors_is_a_block_of_features():
     vectors = torch.randn(90, 7)
     FRAME[["kind"]].assign(embedding=vectors.tolist()).to_parquet("t.parquet")
-    near(read(None, "t.parquet")[1].train.features.take(), vectors, 0)
+    near(features(read(None, "t.parquet"), "t.parquet"), vectors, 0)
 
 
 def test_other_files_share_the_training_files_classes():
     FRAME.assign(kind=FRAME.kind.str.upper()).iloc[1:3, ::-1].to_csv("test.csv", index=False, sep=";")
-    dataset, splits = read(FRAME, test_path="test.csv")
-    assert [dataset.classes[k] for k in splits.test.target] == ["ant fern", "rosé"]
-    near(splits.test.features.take(), splits.train.features.take()[1:3], 0)
+    made = read(FRAME, test="test.csv")
+    tested = made.predictions.query("split == 'test'")
+    assert tested.label.tolist() == ["ant fern", "rosé"]
+    near(tested.p_label.to_numpy(), made.model.predict_proba(FRAME[1:3]).diagonal(), 1e-6)
     FRAME.assign(kind=1).to_csv("test.csv", index=False)
     with pytest.raises(mh.InputError, match="Make them agree"):
-        read(FRAME, test_path="test.csv")
+        read(FRAME, test="test.csv")
 
 
 @pytest.mark.parametrize("name", ["t.csv", "t.xlsx"])
@@ -257,7 +269,7 @@ def test_another_columns_commas_do_not_turn_points_into_thousands(name):
         {"kind": list("abab"), "mass": [1.734, 2.125, 3.001, 1.144], "sizes": ["1,2", "2,5", "1,2", "3,4"]}
     )
     (frame.to_csv if name == "t.csv" else frame.to_excel)(name, index=False)
-    assert read(None, name)[1].inputs.columns[0].mean == pytest.approx(2.001)
+    assert first_column(None, name).mean == pytest.approx(2.001)
 
 
 @pytest.mark.parametrize(
@@ -274,52 +286,46 @@ def test_another_columns_commas_do_not_turn_points_into_thousands(name):
     ],
 )
 def test_other_spellings_of_a_quantity(cells, mean):
-    assert read(pd.DataFrame({"kind": "a", "x": cells}))[1].inputs.columns[0].mean == pytest.approx(mean)
+    assert first_column(pd.DataFrame({"kind": ["a", "b"] * len(cells), "x": cells * 2})).mean == pytest.approx(mean)
 
 
 def test_an_index_with_repeats_is_no_feature():
-    assert read(pd.concat([FRAME, FRAME[:40]]).to_csv())[1].columns["column 1"] == "left out: an identifier"
+    assert outcomes(pd.concat([FRAME, FRAME[:40]]).to_csv())["column 1"] == "left out: an identifier"
 
 
 def test_tags_are_split_as_in_the_training_file():
     pd.DataFrame({"kind": ["Food, drink"], "x": [1]}).to_csv("test.csv", index=False)
-    dataset, _ = read(
-        pd.DataFrame({"kind": ["Food, drink|b", "b"], "x": [1, 2]}), multilabel=True, test_path="test.csv"
-    )
-    assert (dataset.classes, dataset.test.target.tolist()) == (["b", "Food, drink"], [[False, True]])
+    made = read(pd.DataFrame({"kind": ["Food, drink|b", "b"], "x": [1, 2]}), test="test.csv", **LABELS)
+    assert ({*made.model.classes}, made.predictions.label.iloc[-1]) == ({"b", "Food, drink"}, ["Food, drink"])
 
 
 def test_numpy_arrays_of_tags_lists_of_0_and_1_and_a_single_label():
     frame = pd.DataFrame({"x": [1, 5]})
-    assert read(frame.assign(kind=[np.array(["p", "q r"]), np.array(["p"])]), multilabel=True)[0].classes == [
-        "p",
-        "q r",
-    ]
-    assert read(frame.assign(kind=[0, 1]), multilabel=True)[0].train.target.tolist() == [[False], [True]]
+    assert read(frame.assign(kind=[np.array(["p", "q r"]), np.array(["p"])]), **LABELS).model.classes == ["p", "q r"]
+    assert read(frame.assign(kind=[0, 1]), **LABELS).predictions.label.tolist() == [[], ["kind"]]
     frame.assign(kind=[[0, 1, 1], [1, 0, 0]]).to_parquet("t.parquet")
-    assert read(None, "t.parquet", multilabel=True)[0].train.target.int().tolist() == [[0, 1, 1], [1, 0, 0]]
+    assert read(None, "t.parquet", **LABELS).predictions.label.tolist() == [[1, 2], [0]]
 
 
 @pytest.mark.parametrize("printed", [list, tuple, np.array, lambda row: "{" + ",".join(map(str, row)) + "}"])
 def test_printed_collections_of_tags_and_of_0_and_1(printed):
-    frame, table = pd.DataFrame({"x": [1, 5]}), [[0, 1, 1], [1, 0, 0]]
-    for rows in (table, [["q", "r"], ["p"]]):
-        dataset, _ = read(frame.assign(kind=[str(printed(row)) for row in rows]), multilabel=True)
-        assert dataset.train.target.int().tolist() == table
+    frame, tags = pd.DataFrame({"x": [1, 5]}), [["q", "r"], ["p"]]
+    for rows, expected in (([[0, 1, 1], [1, 0, 0]], [[1, 2], [0]]), (tags, tags)):
+        made = read(frame.assign(kind=[str(printed(row)) for row in rows]), **LABELS)
+        assert made.predictions.label.tolist() == expected
 
 
 def test_a_test_set_that_cannot_be_had_is_not_passed_over_in_silence():
     with pytest.warns(mh.DataWarning, match="too few groups"):
         read(FRAME.assign(site=np.arange(90) // 45), group="site", test_fraction=0.2)
     with pytest.raises(mh.InputError, match="is the training file"):
-        read(FRAME, test_path="./t.csv")
+        read(FRAME, test="./t.csv")
 
 
 @pytest.mark.parametrize("columns", [["x", "spam"], ["spam", "x", "soil"]])
 def test_a_target_named_like_one_of_its_values(columns):
     frame = FRAME.assign(x=FRAME["Height (cm)"], spam=["spam", "ham", "ham"] * 30)[columns]
-    dataset, splits = read(frame.to_csv(), target="spam")
-    assert (dataset.classes, len(splits.train), int(splits.train.origin[0])) == (["ham", "spam"], 90, 0)
+    assert read(frame.to_csv(), target="spam").predictions.label.tolist() == frame.spam.tolist()
 
 
 @pytest.mark.parametrize("target", ["3", "rosé", "zebra grass", "kind"])
@@ -329,31 +335,31 @@ def test_a_row_of_data_is_never_taken_for_a_missing_header(target, first):
     frame.loc[first, "seeds"] = 3
     with pytest.raises(mh.InputError, match=r"seems to have no header.*data\.header=false"):
         read(frame.to_csv(index=False, header=False), target=target)
-    dataset, splits = read(None, target="3", header=False)
-    assert (len(dataset.classes), len(splits.train), list(splits.columns)) == (3, 90, ["1", "2"])
+    made = read(None, target="3", header=False)
+    assert (len(made.model.classes), len(made.predictions), list(made.metrics["columns"])) == (3, 90, ["1", "2"])
 
 
 def test_a_header_of_numbers_is_read_where_it_is_certain_or_the_user_says_so():
     numbers = FRAME[["Height (cm)", "seeds"]].assign(kind=np.arange(90) % 2)
-    assert len(read(numbers.set_axis([2023, 2024, "kind"], axis=1))[1].train) == 90
-    assert len(read(numbers.set_axis([0, 1, 2], axis=1), target="2")[1].train) == 90
+    assert len(read(numbers.set_axis([2023, 2024, "kind"], axis=1)).predictions) == 90
+    assert len(read(numbers.set_axis([0, 1, 2], axis=1), target="2").predictions) == 90
     with pytest.raises(mh.InputError, match=r"data\.header=true"):
         read(numbers.set_axis([2023, 2024, 2025], axis=1), target="2025")
-    assert len(read(None, target="2025", header=True)[1].train) == 90
+    assert len(read(None, target="2025", header=True).predictions) == 90
 
 
 def test_an_open_separator_is_asked_for():
     content = "".join(f"{row},5;{row % 2}\n" for row in range(30))
     with pytest.raises(mh.InputError, match=r"any of ',', ';'\. Give data\.separator"):
         read(content, target="2", header=False)
-    assert read(None, target="2", header=False, separator=";")[1].inputs.columns[0].mean == pytest.approx(15)
+    assert first_column(None, target="2", header=False, separator=";").mean == pytest.approx(15)
 
 
 def test_stray_quotes_in_a_tsv_that_has_no_quoting():
     notes = ['"big', 'small"', '5" nail', "plain", '"so" to speak'] * 6
     content = "kind\tnote\tx\n" + "".join(f"{row % 2}\t{note}\t{row / 7}\n" for row, note in enumerate(notes))
-    _, splits = read(content, "t.tsv")
-    assert (len(splits.train), set(splits.inputs.columns[0].values)) == (30, set(notes))
+    made = read(content, "t.tsv")
+    assert (len(made.predictions), set(made.model.inputs.columns[0].values)) == (30, set(notes))
 
 
 def test_a_broken_json_line_is_named():
@@ -384,30 +390,27 @@ def test_a_stray_cell_in_a_far_corner_of_a_sheet():
         (pd.period_range("2020-01", periods=120, freq="M"), "date"),
     ],
 )
-@pytest.mark.filterwarnings("ignore::manyheads.DataWarning")
 def test_what_looks_like_a_number(cells, outcome):
     plants(120).assign(odd=cells).to_parquet("t.parquet")
-    assert read(None, "t.parquet")[1].columns["odd"].startswith(outcome)
+    assert outcomes(None, "t.parquet")["odd"].startswith(outcome)
 
 
 def test_the_user_can_name_categories():
-    assert (
-        read(FRAME.assign(zone=np.arange(90) % 7), categorical=["ZONE"])[1].columns["zone"].startswith("7 categories")
-    )
+    assert outcomes(FRAME.assign(zone=np.arange(90) % 7), categorical=["ZONE"])["zone"].startswith("7 categories")
 
 
 def test_five_thousand_categories_are_used():
     rows = np.arange(200_000)
     frame = pd.DataFrame({"kind": rows % 2, "town": [f"t{i % 5000}" for i in rows]})
-    dataset, splits = read(frame, test_fraction=0.2)
-    assert (splits.train.features.width, dataset.train.groups) == (5000, None)
+    made = read(frame, test_fraction=0.2)
+    assert (made.metrics["features"], len(made.metrics["notes"])) == (5000, 1)
 
 
 def test_a_rising_number_in_a_sorted_file_is_left_out_or_named():
     rising = np.random.default_rng(0).integers(1, 50, 90).cumsum()
     frame = FRAME.sort_values("kind")
-    assert read(frame.assign(userid=rising))[1].columns["userid"] == "left out: an identifier"
-    assert read(frame.assign(amount_paid=rising[np.arange(90) * 7 % 90]))[1].columns["amount_paid"] == "number"
+    assert outcomes(frame.assign(userid=rising))["userid"] == "left out: an identifier"
+    assert outcomes(frame.assign(amount_paid=rising[np.arange(90) * 7 % 90]))["amount_paid"] == "number"
     rising[5] = rising[4]
     with pytest.warns(mh.DataWarning, match="sorted by their label, and 'ticket'.* leak"):
         read(frame.assign(ticket=rising))
@@ -416,9 +419,9 @@ def test_a_rising_number_in_a_sorted_file_is_left_out_or_named():
 def test_missing_labels_and_labels_that_look_alike():
     FRAME.assign(kind=[0.0, 1.0, np.nan] * 30).to_parquet("t.parquet")
     pq.write_table(pq.read_table("t.parquet").set_column(0, "kind", pa.array([0.0, 1.0, np.nan] * 30)), "t.parquet")
-    dataset, splits = read(None, "t.parquet")
-    assert (dataset.classes, len(splits.train)) == ([0, 1], 60)
-    assert read(FRAME.assign(kind=["0", "1", "NA"] * 30))[0].classes == [0, 1]
+    made = read(None, "t.parquet")
+    assert (made.model.classes, len(made.predictions)) == ([0, 1], 60)
+    assert read(FRAME.assign(kind=["0", "1", "NA"] * 30)).model.classes == [0, 1]
     with pytest.warns(mh.DataWarning, match="'NA' is taken as a class"):
         read(FRAME.assign(kind=["EU", "ASIA", "NA"] * 30))
     with pytest.warns(mh.DataWarning, match="look alike"):
@@ -430,4 +433,4 @@ def test_a_measurement_is_no_target(digits):
     frame = plants(300).assign(kind=np.random.default_rng(0).normal(300, 60, 300).round() / 10**digits)
     with pytest.raises(mh.InputError, match="not a column of classes"):
         read(frame)
-    assert len(read(frame, categorical="kind")[0].classes) == frame.kind.nunique()
+    assert len(read(frame, categorical="kind").model.classes) == frame.kind.nunique()
