@@ -195,8 +195,8 @@ class Model(nn.Module):
         """
         if labels is None:
             return self.encoded_scoring(self.inputs.encode(rows))
+        from manyheads.data.classes import target_for
         from manyheads.io.frames import given_columns
-        from manyheads.preprocessing.classes import target_for
 
         columns = self.inputs.columns_of(rows, labels) if isinstance(labels, str) else given_columns(labels, "labels")
         features = self.inputs.encode(rows)

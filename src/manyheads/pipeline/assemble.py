@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from manyheads.backbones import BACKBONES
-from manyheads.data.copies import row_hashes
 from manyheads.data.dataset import Dataset, Split
+from manyheads.data.duplicates import row_hashes
 from manyheads.data.splits import Splits, draw_folds, make_splits
 from manyheads.decisions.conformal import check_enough_rows, rows_needed
 from manyheads.errors import InputError
@@ -36,7 +36,7 @@ _CONFORMAL_SHARE, _CONFORMAL_ROWS = 0.15, 10_000
 def load_dataset(settings: TrainSettings, encoders: Encoders) -> Dataset:
     multilabel = head_class(settings).multilabel
     if isinstance(settings.data, FileSettings):
-        from manyheads.pipeline.reading.sources import load_rows  # and with it pandas and pyarrow
+        from manyheads.pipeline.read import load_rows  # and with it pandas and pyarrow
 
         return load_rows(settings.data, multilabel, encoders.for_kind)
     dataset = build(settings.data, seed=settings.seed, multilabel=multilabel)

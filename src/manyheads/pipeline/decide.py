@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from manyheads.data.classes import places_among
 from manyheads.data.dataset import Split
 from manyheads.data.splits import Splits
 from manyheads.decisions.demands import HeldOut, confidence_for_accuracy, threshold_for_precision, threshold_for_recall
@@ -13,9 +14,8 @@ from manyheads.decisions.thresholds import tune_thresholds_scored
 from manyheads.errors import DataWarning, InputError, listed
 from manyheads.heads import Head
 from manyheads.model import Model
-from manyheads.pipeline.predictions import ScoredSplit
+from manyheads.pipeline.measure import ScoredSplit
 from manyheads.pipeline.settings import TrainSettings
-from manyheads.preprocessing.classes import places_among
 from manyheads.scored import Scored
 
 _DEMANDS = ("min_precision", "min_recall", "min_accuracy")

@@ -11,6 +11,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from manyheads.data.classes import MAX_CLASSES, places_of
 from manyheads.errors import DataWarning, InputError, listed
 from manyheads.memory import upcast
 from manyheads.metrics.base import Evaluation
@@ -19,13 +20,12 @@ from manyheads.model import Model
 from manyheads.modes import evaluating
 from manyheads.pipeline.describe import description_of, recorded_warnings
 from manyheads.pipeline.encoders import reporting
-from manyheads.pipeline.predictions import answers, for_a_file, placed
+from manyheads.pipeline.measure import answers, for_a_file, placed
 from manyheads.pipeline.reading.labelled_batches import Batch, labelled_batches
 from manyheads.pipeline.report_data import Mistake, ReportData
 from manyheads.pipeline.result import Result
 from manyheads.pipeline.settings import EvaluateSettings
 from manyheads.pipeline.verdict import shortfall
-from manyheads.preprocessing.classes import MAX_CLASSES, places_of
 from manyheads.preprocessing.profile import Profile
 from manyheads.progress import Reporter
 

@@ -20,7 +20,7 @@ from manyheads.matrix import Matrix
 from manyheads.model import Model
 from manyheads.pipeline.devices import chosen_device
 from manyheads.pipeline.encoders import reporting
-from manyheads.pipeline.predictions import named
+from manyheads.pipeline.measure import named
 from manyheads.pipeline.reading.kinds import check_the_kind
 from manyheads.pipeline.settings import PredictSettings, names_in
 from manyheads.preprocessing.schema import Schema

@@ -13,7 +13,7 @@ from manyheads.matrix import Matrix, as_dense
 from manyheads.metrics.base import Evaluation
 from manyheads.metrics.plane import Plane
 from manyheads.model import Model
-from manyheads.pipeline.predictions import ScoredSplit
+from manyheads.pipeline.measure import ScoredSplit
 from manyheads.pipeline.reading.origins import Origins
 from manyheads.preprocessing.embedded import image_paths
 from manyheads.preprocessing.inputs import ArrayInputs, PixelInputs, TokenInputs

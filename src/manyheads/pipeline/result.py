@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from manyheads.metrics.base import Evaluation
 from manyheads.model import Model
-from manyheads.pipeline.predictions import Predictions
+from manyheads.pipeline.measure import Predictions
 from manyheads.pipeline.report_data import ReportData
 from manyheads.progress import Reporter
 from manyheads.ranks import Ranks

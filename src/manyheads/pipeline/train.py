@@ -30,7 +30,7 @@ from manyheads.pipeline.encoders import Encoders
 from manyheads.pipeline.fits.exact import fit_exact
 from manyheads.pipeline.folder import RECORD, Record, check_same_data, write_json
 from manyheads.pipeline.loggers import log_figures, logging_run
-from manyheads.pipeline.predictions import Predictions, ScoredSplit
+from manyheads.pipeline.measure import Predictions, ScoredSplit
 from manyheads.pipeline.reading.checksums import rows_checksums
 from manyheads.pipeline.reading.origins import Origins
 from manyheads.pipeline.reading.times import periods

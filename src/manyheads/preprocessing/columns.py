@@ -11,9 +11,7 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from manyheads.errors import InputError
-from manyheads.io.header import is_number
-from manyheads.io.table import Column
-from manyheads.preprocessing.cells import (
+from manyheads.io.cells import (
     Finding,
     Parsed,
     distinct,
@@ -24,10 +22,12 @@ from manyheads.preprocessing.cells import (
     is_text,
     spellings,
 )
-from manyheads.preprocessing.dates import read_dates, read_durations, shown_order
+from manyheads.io.dates import read_dates, read_durations, shown_order
+from manyheads.io.dialect import DecimalMarks, mark_by_size
+from manyheads.io.header import is_number
+from manyheads.io.numbers import has_mark, read_numbers, shown_mark, unit_of
+from manyheads.io.table import Column
 from manyheads.preprocessing.drift import moved_categories, moved_number, moved_vector
-from manyheads.preprocessing.marks import DecimalMarks, mark_by_size
-from manyheads.preprocessing.numbers import has_mark, read_numbers, shown_mark, unit_of
 from manyheads.preprocessing.profile import Profile
 
 _FARTHEST = 1e6  # deviations from the mean; any farther and a score could overflow

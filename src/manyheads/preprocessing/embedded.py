@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow.compute as pc
 
 from manyheads.errors import InputError
+from manyheads.io.cells import Finding, is_text, matches, spellings, text_of
 from manyheads.io.formats import IMAGE_SUFFIXES
 from manyheads.io.images import content_hash
 from manyheads.io.table import Column
 from manyheads.memory import slices
-from manyheads.preprocessing.cells import Finding, is_text, matches, spellings, text_of
 from manyheads.preprocessing.columns import Encoded, Vector
 
 _ROWS_AT_ONCE, _SAMPLE_ROWS = 8192, 100

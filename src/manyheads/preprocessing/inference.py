@@ -10,8 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from manyheads.errors import listed
+from manyheads.io.cells import Parsed, folded, is_plain, is_text
+from manyheads.io.dates import MONTH_FIRST, is_typed_as_dates, read_dates, read_durations, shown_order
+from manyheads.io.dialect import DecimalMarks
+from manyheads.io.numbers import has_mark, read_numbers, readings, unit_of
 from manyheads.io.table import Column
-from manyheads.preprocessing.cells import Parsed, folded, is_plain, is_text
 from manyheads.preprocessing.columns import (
     Categories,
     ColumnEncoder,
@@ -22,10 +25,7 @@ from manyheads.preprocessing.columns import (
     categories_of,
     is_vectors,
 )
-from manyheads.preprocessing.dates import MONTH_FIRST, is_typed_as_dates, read_dates, read_durations, shown_order
 from manyheads.preprocessing.embedded import EmbeddedImage, EmbeddedText, holds_images, names_images
-from manyheads.preprocessing.marks import DecimalMarks
-from manyheads.preprocessing.numbers import has_mark, read_numbers, readings, unit_of
 from manyheads.preprocessing.words import Words, is_prose, words_in_a_cell
 
 MAX_CATEGORIES = 100_000

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from manyheads.errors import InputError, listed
+from manyheads.io.cells import is_plain, is_text, text_of
+from manyheads.io.dates import check_order, has_year_last, shown_order, year_first
+from manyheads.io.dialect import DecimalMarks
+from manyheads.io.numbers import has_mark, read_numbers, readings, shown_mark, unit_of, with_a_point
 from manyheads.io.table import LINES_PER_FILE, Column, Table, loosely
-from manyheads.preprocessing.cells import is_plain, is_text, text_of
-from manyheads.preprocessing.dates import check_order, has_year_last, shown_order, year_first
-from manyheads.preprocessing.marks import DecimalMarks
-from manyheads.preprocessing.numbers import has_mark, read_numbers, readings, shown_mark, unit_of, with_a_point
 
 
 def joined_tables(tables: list[Table], is_needed: Callable[[str], bool], verbatim: list[str]) -> Table:

@@ -10,13 +10,13 @@ import numpy as np
 import pandas as pd
 
 from manyheads.errors import DataWarning, InputError, listed
+from manyheads.io.cells import empty_rows
 from manyheads.io.frames import as_frame, frame_table
 from manyheads.io.header import is_number
 from manyheads.io.images import LABEL
 from manyheads.io.options import ParseOptions
 from manyheads.io.table import MISSING, Source, Table
 from manyheads.io.tables import read_batches
-from manyheads.preprocessing.cells import empty_rows
 from manyheads.preprocessing.columns import ColumnEncoder, Number
 
 

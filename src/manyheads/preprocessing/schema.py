@@ -11,17 +11,17 @@ import numpy as np
 from scipy import sparse
 
 from manyheads.errors import InputError, listed
+from manyheads.io.cells import Findings
+from manyheads.io.dialect import DecimalMarks
 from manyheads.io.formats import existing_file
 from manyheads.io.options import ParseOptions
 from manyheads.io.table import Table
 from manyheads.matrix import Matrix
-from manyheads.preprocessing.cells import Findings
 from manyheads.preprocessing.columns import Categories, ColumnEncoder, Date, Duration, Number, Vector
 from manyheads.preprocessing.embedded import Embedded, EmbeddedImage, EmbeddedText
 from manyheads.preprocessing.inference import EncoderFor, infer_feature
 from manyheads.preprocessing.inputs import PLAIN_BLOCK, Inputs
 from manyheads.preprocessing.layout import Layout, without_empty_rows
-from manyheads.preprocessing.marks import DecimalMarks
 from manyheads.preprocessing.profile import Profile
 from manyheads.preprocessing.words import Words
 

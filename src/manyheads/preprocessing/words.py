@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow.compute as pc
 from scipy import sparse
 
+from manyheads.io.cells import matches, text_of
+from manyheads.io.dialect import DecimalMarks
 from manyheads.io.table import Column
 from manyheads.memory import slices
-from manyheads.preprocessing.cells import matches, text_of
 from manyheads.preprocessing.columns import Encoded
 from manyheads.preprocessing.drift import moved_words
-from manyheads.preprocessing.marks import DecimalMarks
 from manyheads.preprocessing.profile import Profile
 
 MOST_TERMS = 50_000  # of words and pairs, and as many of letters

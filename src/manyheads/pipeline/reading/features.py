@@ -8,19 +8,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from manyheads.data.copies import copies_in_columns, row_hashes, with_same_content
+from manyheads.data.duplicates import copies_in_columns, row_hashes, with_same_content
 from manyheads.errors import InputError, listed
+from manyheads.io.cells import is_plain, is_text, matches, text_of
 from manyheads.io.frames import given_columns
+from manyheads.io.numbers import plain_values
 from manyheads.io.table import Column, Table
 from manyheads.matrix import Matrix
 from manyheads.pipeline.reading.labelled import Labelled, Roles, named, warn_of_a_sorted_file
 from manyheads.pipeline.settings import FileSettings, names_in
-from manyheads.preprocessing.cells import is_plain, is_text, matches, text_of
 from manyheads.preprocessing.columns import Vector, is_vectors
 from manyheads.preprocessing.embedded import holds_images, image_hashes
 from manyheads.preprocessing.inference import EncoderFor
 from manyheads.preprocessing.inputs import Inputs
-from manyheads.preprocessing.numbers import plain_values
 from manyheads.preprocessing.schema import Schema
 from manyheads.preprocessing.words import is_prose
 

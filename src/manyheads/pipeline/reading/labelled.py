@@ -9,20 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from manyheads.data.labels import Labels, class_labels, has_label
+from manyheads.data.tags import tag_labels
 from manyheads.errors import DataWarning, InputError, listed
+from manyheads.io.cells import distinct, empty_rows, text_of
+from manyheads.io.dialect import DecimalMarks
 from manyheads.io.frames import given_columns
 from manyheads.io.header import is_number
+from manyheads.io.numbers import read_numbers
 from manyheads.io.table import Column, Table, loosely
 from manyheads.pipeline.reading.times import times_of
 from manyheads.pipeline.settings import names_in
-from manyheads.preprocessing.cells import distinct, empty_rows, text_of
 from manyheads.preprocessing.columns import Number
 from manyheads.preprocessing.inference import is_ordered
-from manyheads.preprocessing.labels import Labels, class_labels, has_label
-from manyheads.preprocessing.marks import DecimalMarks
-from manyheads.preprocessing.numbers import read_numbers
 from manyheads.preprocessing.schema import Schema
-from manyheads.preprocessing.tags import tag_labels
 
 _TOTAL = re.compile(r"(?i)((grand )?totals?|average|mean|sum|summe|gesamt|celkem|итого|合计|合計|总计):?")
 _EDGE_ROWS = 3

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from manyheads.data.labels import Labels, class_labels
+from manyheads.data.tags import tag_labels
 from manyheads.errors import InputError, listed
 from manyheads.io.arrays import from_first_index, read_arrays, read_libsvm
+from manyheads.io.cells import is_filled
+from manyheads.io.dialect import DecimalMarks
 from manyheads.io.formats import existing_file, format_of
 from manyheads.io.table import Table
 from manyheads.matrix import Matrix, as_tensor, stacked
 from manyheads.pipeline.reading.labelled import Labelled, Roles, groups_of, named, values_beside, weights_of
 from manyheads.pipeline.reading.times import times_of
-from manyheads.preprocessing.cells import is_filled
 from manyheads.preprocessing.inputs import ArrayInputs
-from manyheads.preprocessing.labels import Labels, class_labels
-from manyheads.preprocessing.marks import DecimalMarks
-from manyheads.preprocessing.tags import tag_labels
 
 
 def labelled_arrays(features: Any, roles: Roles, name: str, classes: list[Any] | None = None) -> Labelled:

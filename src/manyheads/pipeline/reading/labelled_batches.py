@@ -12,8 +12,12 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
+from manyheads.data.classes import labels_for
+from manyheads.data.labels import NO_LABEL, Labels, has_label
 from manyheads.errors import InputError
 from manyheads.io.arrays import feature_batches, libsvm_batches, read_arrays
+from manyheads.io.cells import empty_rows, is_filled, text_of
+from manyheads.io.dialect import DecimalMarks
 from manyheads.io.formats import existing_file, format_of, is_table_name
 from manyheads.io.frames import given_columns
 from manyheads.io.table import Column, Table, loosely
@@ -24,10 +28,6 @@ from manyheads.pipeline.reading.labelled import named, values_beside, weights_of
 from manyheads.pipeline.reading.labelled_arrays import array_labels, classes_in, libsvm_labels
 from manyheads.pipeline.reading.origins import Origins
 from manyheads.pipeline.settings import EvaluateSettings
-from manyheads.preprocessing.cells import empty_rows, is_filled, text_of
-from manyheads.preprocessing.classes import labels_for
-from manyheads.preprocessing.labels import NO_LABEL, Labels, has_label
-from manyheads.preprocessing.marks import DecimalMarks
 from manyheads.preprocessing.schema import Schema
 
 

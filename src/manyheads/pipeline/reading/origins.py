@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from manyheads.io.cells import is_plain, text_of
 from manyheads.io.table import LINES_PER_FILE, Table, loosely
-from manyheads.preprocessing.cells import is_plain, text_of
 from manyheads.preprocessing.inputs import Inputs
 
 _MOST_SHOWN_COLUMNS = 24

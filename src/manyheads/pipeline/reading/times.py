@@ -10,11 +10,11 @@ from torch import Tensor
 
 from manyheads.data.splits import Splits
 from manyheads.errors import DataWarning, InputError
+from manyheads.io.cells import matches, text_of
+from manyheads.io.dialect import DecimalMarks
 from manyheads.io.table import Column, Table
-from manyheads.preprocessing.cells import matches, text_of
 from manyheads.preprocessing.columns import Number
 from manyheads.preprocessing.inference import infer_column
-from manyheads.preprocessing.marks import DecimalMarks
 
 # Such as 3.2024, 31012024, 2024.3, and 11.23 or 30.11.
 _DATE_AS_A_NUMBER = (

@@ -4,8 +4,8 @@ from functools import cached_property
 
 import numpy as np
 
+from manyheads.io.numbers import has_mark, readings, shown_mark
 from manyheads.io.table import Column, Table
-from manyheads.preprocessing.numbers import has_mark, readings, shown_mark
 
 _FIRST_ROWS = 10_000  # of the other columns
 

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from manyheads.errors import DataWarning, InputError, listed
-from manyheads.io.table import Column
-from manyheads.preprocessing.cells import (
+from manyheads.io.cells import (
     distinct,
     flags,
     is_filled,
@@ -22,6 +21,7 @@ from manyheads.preprocessing.cells import (
     is_text,
     text_of,
 )
+from manyheads.io.table import Column
 
 MAX_LABEL_CELLS = 2**31  # rows × labels
 NO_LABEL = ("na", "n/a", "nan", "null", "?", "\\n")

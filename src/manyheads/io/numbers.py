@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from manyheads.errors import InputError
+from manyheads.io.cells import Parsed, flags, is_numeric, is_text, matches, spellings
 from manyheads.io.table import Column
-from manyheads.preprocessing.cells import Parsed, flags, is_numeric, is_text, matches, spellings
 
 _FIRST_CELLS, _FIRST_MARKS = 100, 20  # which are enough to show a column's unit, and mostly its decimal mark
 _RESPELLINGS = [

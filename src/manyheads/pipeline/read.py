@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from manyheads.data.copies import copies_in_matrix, joined_groups
+from manyheads.data.classes import unite
 from manyheads.data.dataset import Dataset, Split
+from manyheads.data.duplicates import copies_in_matrix, joined_groups
+from manyheads.data.tags import tag_labels
 from manyheads.errors import InputError, listed
 from manyheads.io.formats import IMAGE_SUFFIXES, TABLE_FORMATS, existing_file, format_of, is_table_name
 from manyheads.io.frames import as_frame, frame_table
@@ -31,11 +33,9 @@ from manyheads.pipeline.reading.labelled_arrays import (
 from manyheads.pipeline.reading.origins import Origins
 from manyheads.pipeline.reading.times import warn_of_earlier_rows
 from manyheads.pipeline.settings import FileSettings, names_in
-from manyheads.preprocessing.classes import unite
 from manyheads.preprocessing.embedded import holds_images, image_hashes
 from manyheads.preprocessing.inference import EncoderFor
 from manyheads.preprocessing.joining import joined_tables
-from manyheads.preprocessing.tags import tag_labels
 
 _IN_MEMORY = {"train": "the data", "val": "the validation data", "test": "the test data"}
 _TEXT = "text"  # the column of texts that were given alone

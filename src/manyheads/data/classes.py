@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from manyheads.data.labels import Labels, class_labels
+from manyheads.data.tags import tag_labels
 from manyheads.errors import DataWarning, InputError, listed
+from manyheads.io.cells import folded, is_filled
 from manyheads.io.table import Column
-from manyheads.preprocessing.cells import folded, is_filled
-from manyheads.preprocessing.labels import Labels, class_labels
-from manyheads.preprocessing.tags import tag_labels
 
 MAX_CLASSES = 200_000
 

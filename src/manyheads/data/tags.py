@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
+from manyheads.data.labels import Labels, typed_names
 from manyheads.errors import InputError
+from manyheads.io.cells import distinct, folded, is_filled, is_lists, matches, text_of
 from manyheads.io.table import Column, Source
-from manyheads.preprocessing.cells import distinct, folded, is_filled, is_lists, matches, text_of
-from manyheads.preprocessing.labels import Labels, typed_names
 
 _YES, _NO = ("1", "true", "yes", "y"), ("0", "false", "no", "n")
 

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from manyheads.errors import InputError
+from manyheads.io.cells import Parsed, flags, is_text, matches, spellings, text_of
 from manyheads.io.table import Column
-from manyheads.preprocessing.cells import Parsed, flags, is_text, matches, spellings, text_of
 
 _YEAR_FIRST = r"^(\d{4})[-/.年](\d{1,2})[-/.月](\d{1,2})日?"
 _YEAR_LAST = r"^(?P<first>\d{1,2})(?P<mark>[-/]|\. ?)(?P<second>\d{1,2})(?:[-/]|\. ?)(?P<year>\d{4})\b"
