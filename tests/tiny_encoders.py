@@ -25,8 +25,11 @@ def text_encoder(folder, pooling=None, normalize=True, prompt=None, max_tokens=1
     kinds = ["Transformer", "Pooling", *["Normalize"] * normalize]
     (folder / "Pooling").mkdir(exist_ok=True)
     for name, content in {
-        "modules": [{"path": kind, "type": f"sentence_transformers.models.{kind}"} for kind in kinds],
-        "Pooling/config": pooling or {"pooling_mode_mean_tokens": True},
+        "modules": [
+            {"name": kind, "path": kind.removeprefix("Transformer"), "type": f"sentence_transformers.models.{kind}"}
+            for kind in kinds
+        ],
+        "Pooling/config": {"embedding_dimension": 32} | (pooling or {"pooling_mode": "mean"}),
         "sentence_bert_config": {"max_seq_length": max_tokens},
         "config_sentence_transformers": {"prompts": {"own": prompt}, "default_prompt_name": prompt and "own"},
     }.items():
@@ -36,9 +39,14 @@ def text_encoder(folder, pooling=None, normalize=True, prompt=None, max_tokens=1
 
 def image_encoder(folder, kind="ViTForImageClassification"):
     sizes = {"image_size": 16, "patch_size": 8, **SIZES}
+    maps = {"num_encoder_blocks": 1, "depths": [1], "hidden_sizes": [8]}
     config = {
         "ViTForImageClassification": lambda: transformers.ViTConfig(**sizes),
         "ResNetModel": lambda: transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1]),
+        "IJepaModel": lambda: transformers.IJepaConfig(**sizes),
+        "ViTMAEModel": lambda: transformers.ViTMAEConfig(**sizes | {"patch_size": 2}),
+        "SegformerModel": lambda: transformers.SegformerConfig(**maps, sr_ratios=[1], num_attention_heads=[1]),
+        "PoolFormerModel": lambda: transformers.PoolFormerConfig(**maps),
         "CLIPModel": lambda: transformers.CLIPConfig(text_config=SIZES, vision_config=sizes, projection_dim=8),
     }[kind]()
     getattr(transformers, kind)(config).save_pretrained(folder)

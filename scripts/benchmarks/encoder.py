@@ -1,4 +1,4 @@
-"""Encoding texts, beside sentence-transformers on the same model, with no cache. It needs that package.
+"""Encoding texts, beside sentence-transformers on the same model, with no cache.
 
 python scripts/benchmarks/encoder.py [--device cuda] [--rows 3000]
 """
@@ -30,7 +30,7 @@ def race(name, texts, device):
     encoder, peer = open_encoder(name).to(device), SentenceTransformer(name, device=device)
     ours, theirs = [], []
     for _ in range(2):
-        seconds, vectors = timed(lambda: encoder.embed(encoder.tokens(texts)[0]))
+        seconds, vectors = timed(lambda: encoder.embed(texts))
         ours.append(seconds)
         for size in PEER_BATCHES:
             seconds, expected = timed(peer.encode, texts, batch_size=size)

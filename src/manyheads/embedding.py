@@ -45,7 +45,7 @@ def embed(backbone: nn.Module, loader: Iterable[Any], *, out: str | Path | None 
     if path is not None and path.exists():
         raise InputError(f"{path} exists already; delete it, or give another name.")
     targets: list[Tensor] = []
-    with torch.no_grad(), evaluating(backbone), progress("Embedding") as report:
+    with torch.no_grad(), evaluating(backbone), progress(True, "Embedding") as report:
 
         def batches() -> Iterator[Tensor]:
             total = _of_how_many(loader)

@@ -1,6 +1,11 @@
 """The one error and the two warnings that manyheads raises on purpose."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+
+_COLLECTED: ContextVar[list[Warning] | None] = ContextVar("collected", default=None)
 
 
 class InputError(ValueError):
@@ -31,6 +36,37 @@ class ConvergenceWarning(UserWarning):
         >>> with warnings.catch_warnings(action="error", category=mh.ConvergenceWarning):
         ...     result = mh.fit(mh.SoftmaxHead(4, 2), torch.randn(20, 4), torch.arange(20) % 2)
     """
+
+
+def warn(warning: Warning, stacklevel: int = 1) -> None:
+    """Raise it as a warning or, inside `collected_warnings`, add it to those."""
+    if (collected := _COLLECTED.get()) is None:
+        warnings.warn(warning, stacklevel=stacklevel + 1)
+    elif warning.args not in (one.args for one in collected):
+        collected.append(warning)
+
+
+@contextmanager
+def collected_warnings() -> Iterator[list[Warning]]:
+    """Our own, each once. `warnings.catch_warnings` would also take those of other libraries and other threads."""
+    collected: list[Warning] = []
+    token = _COLLECTED.set(collected)
+    try:
+        yield collected
+    finally:
+        _COLLECTED.reset(token)
+
+
+@contextmanager
+def ignoring(message: str = ".*", category: type[Warning] = Warning) -> Iterator[None]:
+    """Another library's warning. Only this filter is taken back, so threads cannot restore each other's."""
+    warnings.filterwarnings("ignore", message, category)
+    own = warnings.filters[0]
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            warnings.filters.remove(own)  # type: ignore[attr-defined]
 
 
 def cause_of(error: BaseException) -> str:

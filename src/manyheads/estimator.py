@@ -15,7 +15,7 @@ from sklearn.utils.multiclass import check_classification_targets, type_of_targe
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
 from manyheads.devices import float64_device
-from manyheads.errors import ConvergenceWarning, InputError
+from manyheads.errors import ConvergenceWarning, InputError, collected_warnings
 from manyheads.heads import METHODS
 from manyheads.heads.base import Head
 from manyheads.heads.scoring import read_scores
@@ -85,7 +85,7 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
         self._binary: bool = method == "softmax" and len(self.classes_) == 2
         # scikit-learn fits two classes with one weight vector, which a softmax splits into two halves.
         shares = 2 if self._binary else 1
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with collected_warnings() as caught:
             result = fit(
                 head,
                 X,
@@ -98,10 +98,10 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
                 distributed=False,
             )
         for warning in caught:
-            if warning.category is not ConvergenceWarning:
-                warnings.warn(warning.message, stacklevel=2)
+            if not isinstance(warning, ConvergenceWarning):
+                warnings.warn(warning, stacklevel=2)
             elif not result.gap <= (self.tol or 1e-10):
-                warnings.warn(str(warning.message), exceptions.ConvergenceWarning, stacklevel=2)
+                warnings.warn(str(warning), exceptions.ConvergenceWarning, stacklevel=2)
         self.head_: Head = (head if device.type == "cpu" else head.cpu()).requires_grad_(False)
         self.n_iter_ = np.array([result.iterations])
         return self

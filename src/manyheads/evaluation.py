@@ -9,7 +9,7 @@ from manyheads.model import Model, load
 from manyheads.pipeline.devices import chosen_device
 from manyheads.pipeline.folder import METRICS, PREDICTIONS, RECORD, check_free, locked, write_json
 from manyheads.pipeline.settings import EvaluateSettings
-from manyheads.progress import Lines, Reporter
+from manyheads.progress import Reporter, lines
 
 if TYPE_CHECKING:
     from manyheads.pipeline.result import Result
@@ -40,13 +40,13 @@ def evaluate(
     if target is None and isinstance(data, tuple) and len(data) == 2:
         data, target = data
     given = {"model": model, "input": data, "target": target, "out": out}
-    metrics = execute(EvaluateSettings.of(given | settings), Lines()).metrics
-    moved = [
-        f"{name!r} has drifted from training: {how}." for name, how in metrics["test"].get("moved_columns", {}).items()
-    ]
-    for message in (*metrics["warnings"], *([" ".join(moved[:10])] if moved else [])):
-        warnings.warn(message, DataWarning, stacklevel=2)
-    return metrics["test"]
+    chosen = EvaluateSettings.of(given | settings)
+    result = execute(chosen, lines(chosen.progress))
+    drifts = result.metrics["test"].get("moved_columns", {})
+    drifted = " ".join([f"{name!r} has drifted from training: {how}." for name, how in drifts.items()][:10])
+    for warning in (*result.warnings, *([DataWarning(drifted)] if drifted else [])):
+        warnings.warn(warning, stacklevel=2)
+    return result.metrics["test"]
 
 
 def execute(settings: EvaluateSettings, report: Reporter) -> "Result":

@@ -3,7 +3,9 @@
 import difflib
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import Field, dataclass, field, fields
 from types import UnionType
 from typing import Any, ClassVar, Literal, NamedTuple, Self, Union, get_args, get_origin
@@ -29,6 +31,28 @@ PATHS = Rule("a path, or several in brackets")
 NAMES = Rule("a column's name, or several in brackets")
 
 
+_IS_COMMAND = ContextVar("is_command", default=False)
+_KEYWORDS = {"data.path": "data", "data.val_path": "validation", "data.test_path": "test"}
+
+
+@contextmanager
+def as_command() -> Iterator[None]:
+    """Messages then name the command's keys, and otherwise the keywords of Python."""
+    token = _IS_COMMAND.set(True)
+    try:
+        yield
+    finally:
+        _IS_COMMAND.reset(token)
+
+
+def spelled(name: str, value: Any = None) -> str:
+    """A key of the command, with any value, as this user would write it."""
+    if _IS_COMMAND.get():
+        return name if value is None else f"{name}={str(value).lower() if isinstance(value, bool) else value}"
+    keyword = _KEYWORDS.get(name, name.removeprefix("data."))
+    return keyword if value is None else f"{keyword}={value!r}"
+
+
 def key(default: Any, about: str, rule: Rule | None = None) -> Any:
     metadata = {"about": about, "rule": rule, "default": default}
     return field(default_factory=lambda: dict(default) if isinstance(default, dict) else default, metadata=metadata)
@@ -45,7 +69,11 @@ class Keys:
             is_number = isinstance(value, int | float)
             if not _has_type(value, one.type) or (is_number and rule and not rule.holds(value)):
                 shown = "not set" if value is None else f"{value!r:.60}"
-                raise InputError(f"{self.prefix}{one.name} is {shown}; give {_expected(one)}.")
+                raise InputError(f"{self.key(one.name)} is {shown}; give {_expected(one)}.")
+
+    @classmethod
+    def key(cls, name: str, value: Any = None) -> str:
+        return spelled(cls.prefix + name, value)
 
     @classmethod
     def fields(cls) -> list[Field[Any]]:
@@ -61,8 +89,8 @@ class Keys:
         names, defaults = [one.name for one in fields(cls)], cls.defaults()
         for name in given.keys() - set(names):
             close = difflib.get_close_matches(name, names, 1)
-            remedy = f"Did you mean {cls.prefix}{close[0]}?" if close else f"The keys there are {', '.join(names)}."
-            raise InputError(f"there is no setting {cls.prefix}{name}. {remedy}")
+            remedy = f"Did you mean {cls.key(close[0])}?" if close else f"The keys there are {', '.join(names)}."
+            raise InputError(f"there is no setting {cls.key(name)}. {remedy}")
         merged = {
             name: defaults[name] | value
             for name, value in given.items()
@@ -94,3 +122,10 @@ def _expected(one: Field[Any]) -> str:
         name for part in (one.type, *get_args(one.type)) if get_origin(part) is Literal for name in get_args(part)
     ]
     return " or ".join(choices or ["true", "false"])
+
+
+def names_in(value: Any) -> list[str]:
+    """Of a key that takes one column or several."""
+    if value is None:
+        return []
+    return [str(value)] if isinstance(value, str | int) else [str(name) for name in value]

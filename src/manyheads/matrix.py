@@ -1,6 +1,7 @@
 """Rows of features wherever they live: a tensor, an array, a memory map or a sparse matrix."""
 
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manyheads.errors import InputError
+from manyheads.errors import InputError, ignoring
 from manyheads.memory import rows_within, slices
 
 Rows = slice | Tensor
@@ -31,12 +32,12 @@ def as_tensor(values: Any, what: str) -> Tensor:
         starts, columns, entries = (as_tensor(part, what) for part in (sparse.indptr, sparse.indices, sparse.data))
         return csr(starts, columns, entries, sparse.shape[1])
     try:
-        array = np.asarray(values)
+        array = values.astype(float).filled(np.nan) if np.ma.is_masked(values) else np.asarray(values)
         if array.dtype == object and hasattr(values, "columns"):  # a DataFrame that mixes booleans and numbers
             array = values.to_numpy(np.float64, na_value=np.nan)
         if not array.dtype.isnative or any(step < 0 or step % max(1, array.itemsize) for step in array.strides):
             array = np.ascontiguousarray(array, dtype=array.dtype.newbyteorder("="))
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # read-only arrays are only read
+        with nullcontext() if array.flags.writeable else ignoring("The given NumPy array is not writable"):
             return torch.from_numpy(array)
     except (TypeError, ValueError) as error:
         raise InputError(f"{what} must be a rectangular array of numbers; got {values!r:.60}.") from error
@@ -195,9 +196,10 @@ class Matrix:
         block = block.to(dtype) if block.is_floating_point() else block
         return as_dense(block).unflatten(1, self.row_shape) if self.row_shape else block
 
-    def check_finite(self, source: str = "features") -> None:
+    def check_finite(self, source: str = "features", first_row: int = 0) -> None:
         for run in slices(len(self), rows_within(_CHECKED_AT_ONCE, self.row_entries)):
-            check_finite(self.take(run), run if self.chosen is None else self.chosen[run], source)
+            rows = torch.arange(run.start, run.stop) if self.chosen is None else self.chosen[run]
+            check_finite(self.take(run), first_row + rows, source)
 
 
 def stacked(parts: list[Matrix]) -> Matrix:

@@ -30,7 +30,8 @@ class Model(nn.Module):
     """A head with the names of its classes, any backbone in front of it, and the encoding of its input.
 
     `predict` and its kin take what the model was trained on, a DataFrame or an array of N rows, and return NumPy.
-    A model of a table also takes the path of a file, and one of texts or images a list of them or a folder.
+    A model of a table also takes the path of a file, and one of texts or images a list of them or a folder. Its
+    `options` are `header`, `separator`, `encoding`, `decimal` and `dates`, for rows that leave one of those open.
     They run in evaluation mode, and leave each module in the mode that it had.
 
     Args:
@@ -122,11 +123,12 @@ class Model(nn.Module):
         """
         return self.head(self.backbone(features) if self.backbone else features)
 
-    def predict(self, rows: Any, *, threshold: float | None = None) -> Any:
+    def predict(self, rows: Any, *, threshold: float | None = None, **options: Any) -> Any:
         """An array (N,) of class names for N rows. From a multi-label model, a list of label names for each.
 
         Args:
             threshold: For this call: of the positive one of two classes, or of every label.
+            options: How a table is spelled.
 
         Example:
             >>> features, head = torch.eye(2), mh.SoftmaxHead(2, 2)
@@ -134,18 +136,18 @@ class Model(nn.Module):
             >>> mh.Model(head, ["cat", "dog"]).predict(features).tolist()
             ['cat', 'dog']
         """
-        return self._named(self.read(self.inputs.encode(rows), self.predictor(threshold).decide))
+        return self._named(self.read(self._encoded(rows, options), self.predictor(threshold).decide))
 
-    def predict_proba(self, rows: Any) -> np.ndarray:
+    def predict_proba(self, rows: Any, **options: Any) -> np.ndarray:
         """Probabilities (N, K) for N rows, with columns in the order of `classes`.
 
         Example:
             >>> mh.Model(mh.SoftmaxHead(4, 2), ["cat", "dog"]).predict_proba(torch.randn(3, 4)).shape
             (3, 2)
         """
-        return self.read(self.inputs.encode(rows), self.head.predictor().probabilities)
+        return self.read(self._encoded(rows, options), self.head.predictor().probabilities)
 
-    def predict_set(self, rows: Any) -> list[list[Any]]:
+    def predict_set(self, rows: Any, **options: Any) -> list[list[Any]]:
         """For each of N rows, the names in its conformal prediction set.
 
         Example:
@@ -154,9 +156,9 @@ class Model(nn.Module):
             >>> len(mh.Model(head, ["cat", "dog"]).predict_set(features))
             50
         """
-        return self._named(self.read(self.inputs.encode(rows), self.head.predictor().sets))
+        return self._named(self.read(self._encoded(rows, options), self.head.predictor().sets))
 
-    def predict_unsure(self, rows: Any) -> np.ndarray:
+    def predict_unsure(self, rows: Any, **options: Any) -> np.ndarray:
         """Booleans (N,): the rows that a model which was trained with `min_accuracy` leaves to a person.
 
         Example:
@@ -164,7 +166,7 @@ class Model(nn.Module):
             >>> model.predict_unsure([[0.5, 0.5]]).tolist()
             [True]
         """
-        return self.read(self.inputs.encode(rows), self.head.predictor().unsure)
+        return self.read(self._encoded(rows, options), self.head.predictor().unsure)
 
     def coefficients(self) -> Any:
         """The head's weights as a DataFrame (D, M): a row for each feature, by its name, and a column for each score.
@@ -232,11 +234,18 @@ class Model(nn.Module):
             >>> mh.Model(mh.SoftmaxHead(4, 2), ["cat", "dog"]).save("cats_and_dogs")
         """
         self._check_classes()
-        write_parts(Path(folder), Parts(self.head, self.classes, self.backbone, self.inputs, self.positive))
+        write_parts(
+            Path(folder).expanduser(), Parts(self.head, self.classes, self.backbone, self.inputs, self.positive)
+        )
 
     @property
     def _has_two_classes(self) -> bool:
         return len(self.classes) == 2 and not self.head.multilabel
+
+    def _encoded(self, rows: Any, options: dict[str, Any]) -> Matrix:
+        if options and self.inputs.kind != "table":
+            raise InputError(f"{listed(list(options))} is for a model of a table, and this one reads arrays.")
+        return self.inputs.encode(rows, **options)
 
     def _check_classes(self) -> None:
         if len(self.classes) != self.head.num_classes:

@@ -18,9 +18,9 @@ from manyheads.heads.base import Head
 from manyheads.heads.calibrated import saved_values
 from manyheads.heads.linear import first_parameter, has_hooks, why_not_plain
 from manyheads.modes import evaluating
-from manyheads.preprocessing.inputs import Inputs, inputs_from_json
+from manyheads.preprocessing.inputs import ArrayInputs, Inputs, PixelInputs, TokenInputs
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RuntimeError, safetensors.SafetensorError)
 
@@ -93,7 +93,7 @@ def _open(folder: Path, head_class: type[Head] | None, backbone: nn.Module | Non
     if description["backbone"] and backbone is None:
         kind, settings = description["backbone"]["kind"], description["backbone"]["settings"]
         backbone = _empty(_built_in(kind, BACKBONES, "backbone=a_module_like_it"), settings)
-    inputs = inputs_from_json(description["inputs"], _read_encoders(description.get("encoders", {}), folder))
+    inputs = _inputs_from_json(description["inputs"], _read_encoders(description.get("encoders", {}), folder))
     parts = Parts(head, description["classes"], backbone, inputs, description.get("positive"))
     if len(set(parts.classes)) != head.num_classes:
         raise ValueError(f"it names {len(set(parts.classes))} classes for a head of {head.num_classes}")
@@ -102,6 +102,16 @@ def _open(folder: Path, head_class: type[Head] | None, backbone: nn.Module | Non
     # Format 1 lists no ties, and the head migrates its fitted values itself.
     _load_tied(parts.modules(), safetensors.torch.load(weights), description["tied"] if version > 1 else {})
     return parts
+
+
+def _inputs_from_json(saved: dict[str, Any], encoders: dict[str, Any]) -> Inputs:
+    settings = {name: value for name, value in saved.items() if name != "kind"}
+    if saved["kind"] == "table":  # so that a model of arrays does not wait for pyarrow
+        from manyheads.preprocessing.schema import Schema
+
+        return Schema.from_json(encoders, **settings)
+    kinds: list[Any] = [ArrayInputs, PixelInputs, TokenInputs]
+    return {known.kind: known for known in kinds}[saved["kind"]](**settings)
 
 
 def _write_encoders(encoders: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -143,7 +153,7 @@ def _load_tied(modules: nn.Module, tensors: dict[str, Tensor], tied: dict[str, s
 def _check_it_would_open(parts: Parts, description: dict[str, Any]) -> None:
     """Refuse what a folder cannot hold. Code is not saved, so hooks, adapters and encodings of one's own are not."""
     try:
-        rebuilt = inputs_from_json(json.loads(json.dumps(description["inputs"])), parts.inputs.encoders)
+        rebuilt = _inputs_from_json(json.loads(json.dumps(description["inputs"])), parts.inputs.encoders)
         is_same = type(rebuilt) is type(parts.inputs)
     except _DAMAGE:
         is_same = False

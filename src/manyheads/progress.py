@@ -9,16 +9,24 @@ Reporter = Callable[[object], None]
 
 
 @contextmanager
-def progress(first: str = "Reading the data", live: bool = True) -> Iterator[Reporter]:
+def progress(is_on: bool, first: str = "Reading the data", live: bool = True) -> Iterator[Reporter]:
     from rich.console import Console
     from rich.text import Text
 
     screen = Console(stderr=True)
-    if live and screen.is_terminal:
+    if is_on and live and screen.is_terminal:
         with screen.status(first) as status:
             yield lambda message: status.update(Text(str(message)))
     else:
-        yield Lines()
+        yield lines(is_on)
+
+
+def lines(is_on: bool) -> Reporter:
+    return Lines() if is_on else _silent
+
+
+def _silent(message: object) -> None:
+    pass
 
 
 class Lines:

@@ -4,16 +4,16 @@ import html
 import shutil
 import warnings
 from contextlib import nullcontext
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from manyheads.errors import ConvergenceWarning, DataWarning
+from manyheads.errors import DataWarning, InputError
+from manyheads.heads.calibrated import saved_values
 from manyheads.model import Model
 from manyheads.pipeline.folder import METRICS, MODEL, PREDICTIONS, Record, claimed, record_of, write_json
-from manyheads.pipeline.keywords import settings_from
+from manyheads.pipeline.keywords import keywords_help, settings_from
 from manyheads.pipeline.settings import TrainSettings
-from manyheads.progress import Lines, Reporter
+from manyheads.progress import Reporter, lines
 from manyheads.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 class Run:
     """What `train` made. It prints as the summary, and shows as the report in a notebook.
+
+    If you set another threshold or calibration on its model, the metrics, the predictions and the report follow.
 
     Attributes:
         model: The calibrated `Model`, which reads rows as they were given.
@@ -35,11 +37,18 @@ class Run:
     """
 
     def __init__(self, result: "Trained") -> None:
-        self._result = result
-        self.model: Model = result.model
-        self.metrics: dict[str, Any] = result.metrics
+        self._result, self._predictions = result, None
+        self._calibration = self._present_calibration()
 
-    @cached_property
+    @property
+    def model(self) -> Model:
+        return self._result.model
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return self._current().metrics
+
+    @property
     def predictions(self) -> Any:
         """A DataFrame under the input's index, with each row that was scored by a fit that did not see it: its
         `split`, `label` and `prediction`, and `p_label`, the probability that was given to the label.
@@ -49,7 +58,10 @@ class Run:
             >>> run.predictions.sort_values("p_label").index[:1].tolist()
             [59]
         """
-        return self._result.predictions.frame()
+        result = self._current()
+        if self._predictions is None:
+            self._predictions = result.predictions_frame()
+        return self._predictions
 
     def save(self, folder: str | Path) -> None:
         """Write to a new `folder` what `train` writes to `out`.
@@ -59,20 +71,33 @@ class Run:
             >>> mh.load("three").classes
             [0, 1, 2]
         """
+        if not self.model.head._is_current():
+            raise InputError("the model's weights have changed since this run measured them. Use run.model.save.")
         with claimed(folder := Path(folder).expanduser(), self._result.record, resume=False):
-            _write(self._result, folder)
+            _write(self._current(), folder)
 
     def __repr__(self) -> str:
         from manyheads.report.terminal import summary
 
-        return summary(self._result)
+        return summary(self._current())
 
     def _repr_html_(self) -> str:
         """In a frame, so that the page's style stays out of the notebook's."""
         from manyheads.report.run_page import run_page
 
-        page = html.escape(run_page(self._result).html)
+        page = html.escape(run_page(self._current()).html)
         return f'<iframe sandbox srcdoc="{page}" style="width: 100%; height: 80vh; border: 0"></iframe>'
+
+    def _present_calibration(self) -> dict[str, Any]:
+        return {name: value.tolist() for name, value in saved_values(self.model.head).items()}
+
+    def _current(self) -> "Trained":
+        """Measured again, if the model has been given another threshold or the like."""
+        if (calibration := self._present_calibration()) != self._calibration:
+            from manyheads.pipeline.train import measured
+
+            self._result, self._predictions, self._calibration = measured(self._result), None, calibration
+        return self._result
 
 
 def train(
@@ -97,7 +122,7 @@ def train(
         method: A name, such as "softmax", "ovr", "ovo" or "multilabel"; a subclass of `Head`; or a head,
             which is copied.
         backbone: "mlp"; or a module from the encoded rows to the head's features, which is copied.
-        settings: The command's other keys, those of a file without `data.`. A group takes a dict, as in
+        settings: The keywords below. A group takes a dict, as in
             `fit={"kind": "sgd", "patience": 3}` and `trainer={"max_epochs": 5}`.
 
     Returns:
@@ -117,14 +142,16 @@ def train(
         "method": method,
         "backbone": backbone,
     }
-    result = execute(settings_from(data, given | settings), Lines(), Ranks())
+    chosen = settings_from(data, given | settings)
+    result = execute(chosen, lines(chosen.progress), Ranks())
     assert result is not None
-    run = Run(result)
-    has_converged = run.metrics["fit"].get("converged", True)
-    for message in filter(None, (run.metrics["verdict"], *run.metrics["warnings"])):
-        is_shortfall = not has_converged and "l2=" in message
-        warnings.warn(message, ConvergenceWarning if is_shortfall else DataWarning, stacklevel=2)
-    return run
+    verdict = [DataWarning(result.metrics["verdict"])] if result.metrics["verdict"] else []
+    for warning in (*verdict, *result.warnings):
+        warnings.warn(warning, stacklevel=2)
+    return Run(result)
+
+
+train.__doc__ = (train.__doc__ or "").replace("\n    Returns:", f"\n{keywords_help()}\n    Returns:")
 
 
 def execute(
@@ -132,7 +159,11 @@ def execute(
 ) -> "Trained | None":
     """The one way that a run goes, from Python and from the command. Only the first rank writes, and has a result."""
     folder, record = Path(settings.out).expanduser() if settings.out else None, record_of(settings.nested())
-    with claimed(folder, record, settings.resume) if folder and not ranks.index else nullcontext() as earlier:
+    with (
+        claimed(folder, record, settings.resume, _other_outputs(settings))
+        if folder and not ranks.index
+        else nullcontext() as earlier
+    ):
         from manyheads.pipeline.result import RunContext
         from manyheads.pipeline.train import train_model
 
@@ -142,6 +173,12 @@ def execute(
     return result
 
 
+def _other_outputs(settings: TrainSettings) -> list[str]:
+    if settings.fit.kind != "exact":
+        return ["checkpoints", "logs"]
+    return ["logs"] if (settings.trainer.logger or {}).get("_target_") else []
+
+
 def _write(result: "Trained", folder: Path) -> None:
     """The model comes first, as the costliest to lose. metrics.json comes last, and marks the run as finished."""
     from manyheads.report.run_page import run_page
@@ -149,6 +186,6 @@ def _write(result: "Trained", folder: Path) -> None:
     if (folder / MODEL).is_dir():  # of the run that is being resumed
         shutil.rmtree(folder / MODEL)
     result.model.save(folder / MODEL)
-    result.predictions.write(folder / PREDICTIONS)
+    result.write_predictions(folder / PREDICTIONS)
     run_page(result).write(folder)
     write_json(folder / METRICS, result.metrics)

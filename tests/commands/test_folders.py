@@ -8,10 +8,13 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import pandas as pd
 import pytest
-from helpers import plants, refusal, run, train
+import torch
+from helpers import churn, plants, refusal, run, train
 
 import manyheads as mh
+from manyheads.export import export_onnx
 from manyheads.report.run_page import RunPage
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
@@ -139,3 +142,44 @@ def test_a_full_disk_names_the_file(monkeypatch):
 
     monkeypatch.setattr(Path, "write_bytes", no_space)
     assert refusal("train", "l2=0.01", "out=run").endswith("run/model'")
+
+
+@pytest.mark.parametrize("own", ["checkpoints/best.ckpt", "logs/notes.txt", "train.log", ".hydra/config.yaml"])
+def test_a_folder_with_files_that_the_run_would_write_over_is_refused(own):
+    Path("run", own).parent.mkdir(parents=True)
+    Path("run", own).write_text("mine")
+    assert "never overwritten" in refusal("train", "fit=sgd", "out=run")
+    assert [path.read_text() for path in Path("run").rglob("*") if path.is_file()] == ["mine"]
+
+
+def test_predictions_with_a_column_added_and_an_exported_file_are_not_replaced_unasked():
+    train(*FILE, "l2=0.01")
+    predict, export = ["predict", "model=run", "input=t.csv", "output=p.csv"], ["export", "model=run", "output=m.onnx"]
+    run(*predict)
+    Path("m.onnx").write_text("mine")
+    predictions = pd.read_csv("p.csv")
+    for edited in (predictions.assign(p_checked=1), predictions.assign(who="me")[["who", *predictions]]):
+        edited.to_csv("p.csv", index=False)
+        assert "overwrite=true" in refusal(*predict)
+    assert "overwrite=true" in refusal(*export)
+    run(*export, "overwrite=true")
+    assert Path("m.onnx").stat().st_size > 4
+
+
+def test_a_threshold_that_is_set_before_saving_is_the_one_that_is_described():
+    made, expected = (mh.train(churn(), "left", **given) for given in ({}, {"threshold": 0.1}))
+    made.model.threshold = 0.1
+    made.save("run")
+    saved = json.loads(Path("run/metrics.json").read_text())
+    assert (saved["threshold"], mh.load("run").threshold, saved["test"]) == (0.1, 0.1, expected.metrics["test"])
+    assert pd.read_csv("run/predictions.csv").prediction.tolist() == expected.predictions.prediction.tolist()
+    assert "above a probability of 0.1" in Path("run/report.html").read_text()
+
+
+def test_a_home_folder_is_one_and_half_precision_is_exported(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    model = mh.Model(mh.SoftmaxHead(4, 3, dtype=torch.bfloat16), "abc")
+    model.head.temperature = 2.0
+    model.save("~/m")
+    export_onnx(model, "~/m.onnx")
+    assert sorted(path.name for path in (tmp_path / "home").iterdir()) == ["m", "m.onnx"]

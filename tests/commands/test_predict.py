@@ -9,7 +9,7 @@ import torch
 from helpers import ROOT, near, plants, refusal, run, shell, train
 
 import manyheads as mh
-from manyheads.io import grid
+from manyheads.io import delimited
 
 
 @pytest.fixture(autouse=True)
@@ -18,8 +18,8 @@ def _models(in_tmp):
 
 
 def small_batches(monkeypatch):
-    monkeypatch.setattr(grid, "BATCH_CELLS", 1)
-    monkeypatch.setattr(grid, "FEWEST_BATCH_ROWS", 100)
+    monkeypatch.setattr(delimited, "BATCH_CELLS", 1)
+    monkeypatch.setattr(delimited, "FEWEST_BATCH_ROWS", 100)
 
 
 def predict(model, source, *words, output="out.csv"):
@@ -118,14 +118,15 @@ def test_a_row_of_empty_cells_is_data_unless_it_lacks_more_than_features(dropped
         assert len(predict("table", "in.csv")) == len(mh.load("table").predict("in.csv")) == rows
 
 
-@pytest.mark.parametrize("content", ["m\n2.272\n8.100", 'm\n"2,272"\n"8,100"', "m;z\n2.272;1\n8.100;1"])
-@pytest.mark.parametrize("scale", [1, 1000])
-def test_the_training_rows_settle_a_decimal_mark_that_training_did_not_show(content, scale):
-    frame = pd.DataFrame({"m": np.linspace(1, 9, 40) * scale, "y": ["low"] * 20 + ["high"] * 20}).sample(frac=1)
-    schema = mh.train(frame, "y").model.inputs
+@pytest.mark.parametrize(("content", "mark"), [('m\n"2,272"\n"8,100"', ","), ("m;z\n2.272;1\n8.100;1", ".")])
+def test_a_decimal_mark_that_training_did_not_show_is_asked_for(content, mark):
+    frame = pd.DataFrame({"m": np.linspace(1, 9, 40), "y": ["low"] * 20 + ["high"] * 20}).sample(frac=1)
+    (model := mh.train(frame, "y").model).save("model")
     Path("in.csv").write_text(content)
-    values = schema.encode("in.csv").take()[:, 0] * schema.columns[0].scale + schema.columns[0].mean
-    near(values, [2.272 * scale, 8.1 * scale], 1e-3)
+    assert "decimal=. or decimal=," in refusal("predict", "model=model", "input=in.csv", "output=out.csv")
+    with pytest.raises(mh.InputError, match=r"decimal='\.' or decimal=','"):
+        model.predict("in.csv")
+    near(model.predict_proba("in.csv", decimal=mark), model.predict_proba({"m": [2.272, 8.1]}), 1e-6)
 
 
 @pytest.mark.parametrize("output", ["out.csv", "out.parquet"])

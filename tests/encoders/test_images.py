@@ -128,3 +128,23 @@ def test_wide_types_that_hold_bytes_are_not_black(dtype):
     grey = np.arange(256).reshape(16, 16)
     Image.fromarray(grey.astype(dtype)).save("wide.tiff")
     near(np.asarray(images.read_image(Path("wide.tiff")))[..., 0], grey, 0)
+
+
+@pytest.mark.parametrize(("kind", "axes"), [("SegformerModel", (2, 3)), ("PoolFormerModel", (2, 3)), ("IJepaModel", 1)])
+def test_a_map_or_patches_with_no_class_token_are_pooled(kind, axes):
+    encoder, files = open_encoder(image_encoder("other", kind)), sorted(Path(photos("photos", 1)).rglob("*.png"))
+    near(encoder.embed(files), encoder.network(**encoder.batch(files)).last_hidden_state.mean(axes), 1e-4)
+
+
+def test_a_network_that_masks_at_random_is_refused():
+    with pytest.raises(mh.InputError, match="another vector each time"):
+        open_encoder(image_encoder("other", "ViTMAEModel"))
+
+
+def test_a_flat_test_folder_and_a_narrow_range_of_16_bits_are_named():
+    Path(photos("photos"), "blue").rename("photos/test")
+    with pytest.raises(mh.InputError, match="'test', which seem to be splits"):
+        mh.train("photos")
+    Image.fromarray(np.linspace(420, 620, 64).reshape(8, 8).astype(np.uint16)).save("counts.png")
+    with pytest.raises(mh.InputError, match="16-bit greys from only 420 to 620"):
+        images.read_image(Path("counts.png"))

@@ -8,8 +8,9 @@ import pandas as pd
 import pytest
 import torch
 from helpers import from_the_hub, near, refusal, run, train
-from tiny_encoders import sentences, text_encoder
-from transformers import AutoModel, AutoTokenizer
+from sentence_transformers import SentenceTransformer
+from tiny_encoders import SIZES, sentences, text_encoder
+from transformers import AutoModel, AutoTokenizer, RobertaConfig, RobertaModel
 
 import manyheads as mh
 from manyheads.encoders.files import open_encoder
@@ -30,7 +31,7 @@ FORMULAS = {
 
 def vectors(folder, texts=TEXTS, device="cpu"):
     encoder = open_encoder(folder).to(device)
-    return encoder.embed(encoder.tokens(texts)[0])
+    return encoder.embed(texts)
 
 
 def token_vectors(folder, text, most=12):
@@ -41,8 +42,8 @@ def token_vectors(folder, text, most=12):
 @pytest.fixture
 def encoded(monkeypatch):
     """How many texts each call of the network was given, the probes of its width aside."""
-    counts, batches = [], TextEncoder.batches
-    monkeypatch.setattr(TextEncoder, "batches", lambda self, items: counts.append(len(items)) or batches(self, items))
+    counts, batches = [], TextEncoder.encoded
+    monkeypatch.setattr(TextEncoder, "encoded", lambda self, items: counts.append(len(items)) or batches(self, items))
     return counts
 
 
@@ -73,7 +74,7 @@ def test_a_published_model_gives_the_mean_of_its_tokens_at_length_1():
 
 def test_the_gradients_are_those_of_torchs_own_linear_layers():
     encoder = open_encoder(text_encoder("tiny", normalize=False))
-    batch, weights = encoder.batch(encoder.tokens(TEXTS * 300)[0]), list(encoder.network.encoder.parameters())
+    batch, weights = encoder.batch(TEXTS * 300), list(encoder.network[0].model.encoder.parameters())
     ours, own = (torch.autograd.grad(route(batch)[:, 0].mean(), weights) for route in (encoder, encoder.pooled))
     torch.testing.assert_close(ours, own, atol=1e-5, rtol=1e-3)
 
@@ -191,7 +192,7 @@ def test_a_saved_encoder_is_used_again_as_it_was_and_one_with_no_tokenizer_is_re
     first = mh.train(sentences(), target="kind", encoder=encoder, l2=0.01, out="run").model
     again = mh.train(sentences(), target="kind", encoder="run/model/text_encoder", l2=0.01).model
     near(again.predict_proba(sentences()), first.predict_proba(sentences()), 1e-6)
-    assert len({file.stat().st_mode for file in Path("run/model/text_encoder").iterdir()}) == 1
+    assert len({file.stat().st_mode for file in Path("run/model/text_encoder").rglob("*.*")}) == 1
     for file in Path("tiny").glob("tokenizer*"):
         file.unlink()
     with pytest.raises(mh.InputError, match="no tokenizer"):
@@ -212,3 +213,35 @@ def test_a_resumed_fine_tuning_equals_an_unbroken_one(monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             mh.train(sentences(), out="run", **settings)
     assert mh.train(sentences(), out="run", resume=True, **settings).metrics["fit"]["history"] == unbroken["history"]
+
+
+def edit(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("file", "changes"),
+    [
+        ("config_sentence_transformers", {"truncate_dim": 8}),
+        ("tokenizer_config", {"truncation_side": "left"}),
+        ("tokenizer_config", {"chat_template": "{% for one in messages %}the query {{ one.content }}{% endfor %}"}),
+    ],
+)
+def test_the_vectors_are_those_of_sentence_transformers(file, changes):
+    edit(f"{text_encoder('tiny')}/{file}.json", **changes)
+    expected = SentenceTransformer("tiny").encode(TEXTS)
+    near(vectors("tiny"), expected, 1e-5)
+    near((encoder := open_encoder("tiny"))(encoder.batch(TEXTS)), expected, 1e-5)
+    mh.train(sentences(), "kind", encoder="tiny", l2=0.1).model.save("model")
+    near(mh.load("model").inputs.encode(TEXTS).take(), expected, 1e-5)
+
+
+def test_a_language_model_with_no_padding_token_gives_the_mean_of_its_tokens():
+    name = from_the_hub("distilbert/distilgpt2")
+    near(vectors(name), torch.stack([token_vectors(name, text, 1024).mean(0) for text in TEXTS]), 1e-3)
+
+
+def test_a_long_text_is_cut_to_the_positions_that_roberta_has():
+    AutoTokenizer.from_pretrained(text_encoder("tiny")).save_pretrained("roberta")
+    RobertaModel(RobertaConfig(vocab_size=50, max_position_embeddings=514, **SIZES)).save_pretrained("roberta")
+    near(vectors("roberta", ["owl " * 700])[0], token_vectors("roberta", "owl " * 700, 512).mean(0), 1e-5)

@@ -79,7 +79,6 @@ def test_classes_in_another_order_are_matched_by_name():
     [
         ({"features": np.where(np.arange(12)[:, None] == 5, np.nan, FEATURES)}, r"a\.npz: row 5, column 0 .* is nan"),
         ({"target": TARGET + 1, "classes": ["a", "b"]}, "holds 2; give indices of its 2 classes"),
-        ({"target": TARGET / 3}, "holds 0.33"),
         ({"target": TARGET[:5]}, "target has 5 values for 12 rows"),
         ({"target": np.eye(2)[TARGET]}, "use method=multilabel"),
         ({"features": FEATURES[:, 0]}, r"shape \(12,\)"),
@@ -99,5 +98,6 @@ def test_bad_arrays_are_named(arrays, words):
 )
 def test_a_file_that_is_not_what_it_says(name):
     Path(name).write_bytes(b"PK\x03\x04 and then nothing")
+    np.save("y.npy", TARGET)
     with pytest.raises(mh.InputError, match=name):
-        read(name, target=None if name == "a.svm" else "y")
+        read(name, target=None if name == "a.svm" else "y.npy")

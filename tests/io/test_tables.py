@@ -12,7 +12,7 @@ import torch
 from helpers import near, plants
 
 import manyheads as mh
-from manyheads.io import grid
+from manyheads.io import delimited
 
 pytestmark = [pytest.mark.usefixtures("in_tmp"), pytest.mark.filterwarnings("ignore::manyheads.DataWarning")]
 LABELS = {"method": "multilabel"}
@@ -117,8 +117,8 @@ def test_other_formats(name):
 def test_batches_join_up(monkeypatch):
     frame = plants(301).replace("loam", "loam\nand peat")
     whole = features(read(frame))
-    monkeypatch.setattr(grid, "BATCH_CELLS", 1)
-    monkeypatch.setattr(grid, "FEWEST_BATCH_ROWS", 50)
+    monkeypatch.setattr(delimited, "BATCH_CELLS", 1)
+    monkeypatch.setattr(delimited, "FEWEST_BATCH_ROWS", 50)
     near(features(read(frame)), whole, 0)
 
 
@@ -129,8 +129,8 @@ AMBIGUOUS_DATES = "kind,sown\n" + "a,01/01/2024\nb,01/02/2024\n" * 5
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (AMBIGUOUS_NUMBERS, r"t\.csv, line 2, column 'mass': '1\.234' .*data\.decimal"),
-        (AMBIGUOUS_DATES, r"t\.csv, line 3, column 'sown': '01/02/2024' .*data\.dates"),
+        (AMBIGUOUS_NUMBERS, r"t\.csv, line 2, column 'mass': '1\.234' .* decimal='.' or decimal=','"),
+        (AMBIGUOUS_DATES, r"t\.csv, line 3, column 'sown': '01/02/2024' .* dates='day-first'"),
         ("kind,sown\na,13/01/2024\nb,14/01/2024\nb,01/15/2024\n", "line 4.* is not day-first"),
         (CLEAN + "rosé,1,2", "line 92 has 3 cells, but the table has 5 columns"),
         (CLEAN + "rosé,1,2,sand, wet,2024-01-01", "line 92 has 6 cells"),
@@ -170,7 +170,7 @@ def test_the_user_can_settle_what_is_ambiguous():
 
 def test_labels_are_text_as_typed_and_a_row_without_one_is_left_out():
     made = read("kind,x\nNA,1\n007,2\n1.10,3\nNone,4\n,5\n7,6\n1.1,7\n10,8\n")
-    assert made.model.classes == ["1.1", "1.10", "007", "7", "10", "NA", "None"]
+    assert made.model.classes == ["007", "1.1", "1.10", "10", "7", "NA", "None"]
     assert made.predictions.label.tolist() == ["NA", "007", "1.10", "None", "7", "1.1", "10"]
     assert "1 rows that have no label, the first at line 6" in made.metrics["notes"][1]
 
@@ -187,20 +187,20 @@ def test_what_each_column_becomes():
         "soil": "3 categories: " + repr(frame.soil.mode()[0])[:6],
         "sown": "date",
         "code": "left out: an identif",
-        "row": "left out: an identif",
+        "row": "left out: a row numb",
         "site": "left out: constant",
         "note": "left out: empty",
     }
     near(features(made)[0, :2], [0, 1], 0)
 
 
-def test_many_categories_stay_sparse_and_too_many_are_left_out():
+def test_many_categories_stay_sparse_and_those_that_repeat_are_kept():
     rows = np.arange(9000)
     frame = pd.DataFrame(
         {"kind": rows % 2, "town": [f"t{i % 500}" for i in rows], "customer": [f"c{i % 6000}" for i in rows]}
     )
     encoded = read(frame).model.inputs.encode(frame)
-    assert (encoded.sparse, encoded.width) == (True, 500)
+    assert (encoded.sparse, encoded.width) == (True, 500 + 3000)
 
 
 def test_test_rows_do_not_steer_the_encoding():
@@ -290,7 +290,7 @@ def test_other_spellings_of_a_quantity(cells, mean):
 
 
 def test_an_index_with_repeats_is_no_feature():
-    assert outcomes(pd.concat([FRAME, FRAME[:40]]).to_csv())["column 1"] == "left out: an identifier"
+    assert outcomes(pd.concat([FRAME, FRAME[:40]]).to_csv())["column 1"] == "left out: a row number"
 
 
 def test_tags_are_split_as_in_the_training_file():
@@ -333,7 +333,7 @@ def test_a_target_named_like_one_of_its_values(columns):
 def test_a_row_of_data_is_never_taken_for_a_missing_header(target, first):
     frame = FRAME[["Height (cm)", "seeds", "kind"]].copy()
     frame.loc[first, "seeds"] = 3
-    with pytest.raises(mh.InputError, match=r"seems to have no header.*data\.header=false"):
+    with pytest.raises(mh.InputError, match=r"seems to have no header.*Give header=False"):
         read(frame.to_csv(index=False, header=False), target=target)
     made = read(None, target="3", header=False)
     assert (len(made.model.classes), len(made.predictions), list(made.metrics["columns"])) == (3, 90, ["1", "2"])
@@ -343,14 +343,14 @@ def test_a_header_of_numbers_is_read_where_it_is_certain_or_the_user_says_so():
     numbers = FRAME[["Height (cm)", "seeds"]].assign(kind=np.arange(90) % 2)
     assert len(read(numbers.set_axis([2023, 2024, "kind"], axis=1)).predictions) == 90
     assert len(read(numbers.set_axis([0, 1, 2], axis=1), target="2").predictions) == 90
-    with pytest.raises(mh.InputError, match=r"data\.header=true"):
+    with pytest.raises(mh.InputError, match=r" header=True"):
         read(numbers.set_axis([2023, 2024, 2025], axis=1), target="2025")
     assert len(read(None, target="2025", header=True).predictions) == 90
 
 
 def test_an_open_separator_is_asked_for():
     content = "".join(f"{row},5;{row % 2}\n" for row in range(30))
-    with pytest.raises(mh.InputError, match=r"any of ',', ';'\. Give data\.separator"):
+    with pytest.raises(mh.InputError, match=r"any of ',', ';'\. Give separator"):
         read(content, target="2", header=False)
     assert first_column(None, target="2", header=False, separator=";").mean == pytest.approx(15)
 
@@ -378,9 +378,9 @@ def test_a_stray_cell_in_a_far_corner_of_a_sheet():
 @pytest.mark.parametrize(
     ("cells", "outcome"),
     [
-        ([f"0{1000 + row % 12}" for row in range(120)], "12 categories"),
+        ([f"0{1000 + row % 12}" for row in range(120)], "number; also 12 categories"),
         (pd.Categorical([str(row % 12) for row in range(120)]), "12 categories"),
-        ([f"PC {row}" if row % 4 == 0 else str(7919 * row) for row in range(120)], "left out: an identifier"),
+        ([f"PC {row}" if row % 4 == 0 else str(7919 * row % 1009) for row in range(120)], "number, 30 missing"),
         (["unknown" if row % 4 == 0 else str(row / 8) for row in range(120)], "number, 30 missing"),
         ([0.3, 0.1 + 0.2] * 60, "left out: constant"),
         (pd.to_timedelta(np.arange(120) % 50, "h"), "duration"),
@@ -409,7 +409,7 @@ def test_five_thousand_categories_are_used():
 def test_a_rising_number_in_a_sorted_file_is_left_out_or_named():
     rising = np.random.default_rng(0).integers(1, 50, 90).cumsum()
     frame = FRAME.sort_values("kind")
-    assert outcomes(frame.assign(userid=rising))["userid"] == "left out: an identifier"
+    assert outcomes(frame.assign(userid=rising))["userid"] == "left out: a row number"
     assert outcomes(frame.assign(amount_paid=rising[np.arange(90) * 7 % 90]))["amount_paid"] == "number"
     rising[5] = rising[4]
     with pytest.warns(mh.DataWarning, match="sorted by their label, and 'ticket'.* leak"):

@@ -1,18 +1,22 @@
 import gc
 import json
 import sys
+import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import blobs, easy, near, plants, run, shell, train
+from helpers import blobs, easy, near, plants, refusal, run, shell, train
 from scipy import sparse
 
 import manyheads as mh
 from manyheads.data.toy import toy2d
+from manyheads.progress import Lines
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 
@@ -173,3 +177,51 @@ def test_options_of_a_named_method_and_backbone():
     backbone, trainer = {"network": "mlp", "lr": 0.01}, {"max_epochs": 1}
     model = mh.train(plants(), "kind", method="ovo", backbone=backbone, trainer=trainer, **dotted).model
     assert (model.head.decision, model.head.in_features) == ("coupling", 8)
+
+
+def test_predictions_from_several_threads_leave_a_training_model_as_it_was():
+    model, features = mh.Model(mh.SoftmaxHead(5, 2), "ab", backbone=torch.nn.BatchNorm1d(5)), torch.randn(3000, 5)
+    expected = model.predict_proba(features)
+    with ThreadPoolExecutor(3) as threads:
+        for probs in threads.map(model.predict_proba, [features] * 100):
+            near(probs, expected, 1e-6)
+    assert (model.backbone.training, model.backbone.num_batches_tracked) == (True, 0)
+
+
+def test_runs_in_threads_keep_their_own_warnings_and_leave_those_of_others():
+    tables = [easy().assign(**{f"count{number}": np.arange(400)}) for number in range(4)]
+    with pytest.warns(mh.DataWarning), ThreadPoolExecutor(4) as threads:
+        runs = list(threads.map(lambda table: mh.train(table, "y"), tables))
+    assert [[message[:8] for message in run.metrics["warnings"]] for run in runs] == [[f"'count{n}'"] for n in range(4)]
+
+    def outdated():
+        warnings.warn("this backbone is outdated", FutureWarning, stacklevel=1)
+        return torch.nn.Linear(1, 2)
+
+    with pytest.warns(FutureWarning, match="outdated"):
+        made = mh.train(easy(), "y", backbone=outdated, trainer={"max_epochs": 1})
+    assert made.metrics["warnings"] == []
+
+
+def test_the_help_lists_every_keyword_and_an_error_names_pythons():
+    for keyword in ("drop", "group", "decimal", "min_recall", "progress", "fit.patience", "trainer.max_epochs"):
+        assert f" {keyword}: " in mh.train.__doc__
+    with pytest.raises(mh.InputError, match=r"^test_fraction is 0\.9"):
+        mh.train(plants(), "kind", test_fraction=0.9)
+    assert "data.test_fraction is 0.9" in refusal("train", "data=file", "data.path=t.csv", "data.test_fraction=0.9")
+
+
+def test_the_version_and_the_keys_of_a_file_come_first(capsys):
+    run("--version")
+    run("train", "--help")
+    first, _, third, *_ = capsys.readouterr().out.splitlines()
+    assert (first, third[:10]) == (f"manyheads {version('manyheads')}", "data.path:")
+
+
+def test_progress_says_what_is_being_done_and_can_be_turned_off(capsys, monkeypatch):
+    monkeypatch.setattr(Lines.__init__, "__defaults__", (0, ""))
+    mh.train(plants(), "kind", progress=False)
+    assert capsys.readouterr().err == ""
+    mh.train(plants(), "kind")
+    told = capsys.readouterr().err
+    assert ("Reading the data" in told, "% of the way" in told, "objective" in told) == (True, True, False)

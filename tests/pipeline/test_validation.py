@@ -198,7 +198,7 @@ def test_several_files_train_as_one(second):
 def test_no_file_settles_the_spelling_of_one_unlike_it(first, second, key, value, expected):
     for name, cells, separator in (("a.csv", first, ","), ("b.csv", second, ";")):
         pd.DataFrame({"x": cells * 10, "y": ["u", "v"] * 10}).to_csv(name, index=False, sep=separator)
-    with pytest.raises(mh.InputError, match=f"data.{key}="):
+    with pytest.raises(mh.InputError, match=f" {key}="):
         mh.train(["a.csv", "b.csv"], target="y")
     assert list(mh.train(["a.csv", "b.csv"], target="y", **{key: value}).model.inputs.columns[0].seen) == expected
 

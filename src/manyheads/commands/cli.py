@@ -29,7 +29,7 @@ Main keys of train:
   seed=0    device=auto|cpu|cuda    out=DIR    trainer.max_epochs=N
 
 manyheads COMMAND --help lists all keys of a command; add data=file, fit=sgd and so on for theirs.
---config-dir DIR adds your own methods and data sets."""
+--config-dir DIR adds your own methods and data sets. --version prints the version."""
 
 
 def main() -> None:
@@ -39,6 +39,11 @@ def main() -> None:
     command, *arguments = sys.argv[1:] or ["--help"]
     if command in ("-h", "--help", "help"):
         print(USAGE)
+        return
+    if command in ("--version", "-V"):
+        from importlib.metadata import version
+
+        print(f"manyheads {version('manyheads')}")
         return
     signal.signal(signal.SIGTERM, _terminate)
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"

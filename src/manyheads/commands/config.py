@@ -1,7 +1,6 @@
 """Finding the configuration and composing it."""
 
-import os
-import sys
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,16 +9,17 @@ from typing import Any
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep, Override
+from hydra.core.override_parser.types import IntervalSweep, Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from manyheads.commands.arguments import Arguments, quoted
-from manyheads.commands.keys import COMMANDS, register_keys
+from manyheads.commands.arguments import TEXT_KEYS, Arguments, text_value
+from manyheads.commands.keys import COMMANDS, GROUPS
 from manyheads.errors import InputError
 
 CONF = Path(__file__).resolve().parents[1] / "conf"
+_NEVER_SWEPT = {"out", "data.decimal", "data.separator"}
 Config = dict[str, Any]
 # What a choice implies for the command. Files that said so would not compose in a tree without that group.
 _IMPLIED = {
@@ -30,28 +30,50 @@ _IMPLIED = {
 }
 
 
-def add_config_dir(arguments: Arguments) -> Path:
-    """Let the user's folder add config groups, and the Python modules that they name."""
-    folder = Path(arguments.config_dir or "").expanduser().resolve()
-    if not folder.is_dir():
-        raise InputError(f"--config-dir {arguments.config_dir} is not a folder.")
-    for file in folder.rglob("*.yaml"):
-        if (CONF / file.relative_to(folder)).is_file():
+def overrides_of(arguments: Arguments, config_dir: Path | None) -> list[str]:
+    """In Hydra's grammar, which refuses or retypes ordinary text. The user's folder adds config groups."""
+    overrides = [_protected(setting, arguments.sweep) for setting in arguments.settings]
+    for file in config_dir.rglob("*.yaml") if config_dir else ():
+        if config_dir and (CONF / file.relative_to(config_dir)).is_file():
             raise InputError(f"{file} has the name of a built-in config, which would hide it. Rename it.")
-    arguments.overrides.append(f"hydra.searchpath=[{quoted(f'file://{folder}')}]")
-    sys.path.append(str(folder))
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(folder))))
-    return folder
+    return [*overrides, f"hydra.searchpath=[{quoted(f'file://{config_dir}')}]"] if config_dir else overrides
 
 
-def compose(command: str, overrides: list[str], sweep: bool = False) -> DictConfig:
+def quoted(text: str) -> str:
+    """Text that Hydra will neither parse nor interpolate."""
+    inert = re.sub(r"(\\*)\$\{", lambda found: 2 * found[1] + r"\${", text)
+    return QuotedString(inert, Quote.single).with_quotes()
+
+
+def _protected(setting: str, sweep: bool) -> str:
+    key, _, value = setting.partition("=")
+    name = key.lstrip("+")
+    if name == "class_weight":
+        return re.sub(r"""(?<!['"])\{[^}]*\}""", lambda braces: quoted(braces[0]), setting)
+    if name not in TEXT_KEYS:
+        return setting
+
+    def spelled(text: str) -> str:
+        if isinstance(own := text_value(name, text), list):
+            return f"[{','.join(map(quoted, own))}]"
+        return text if (name, text) == ("data.time", "null") else quoted(own)
+
+    # Under -m a comma sweeps, unless it is inside brackets or quotes.
+    swept = sweep and name not in _NEVER_SWEPT
+    if swept and (choice := re.fullmatch(r"choice\((.*)\)", value, re.DOTALL)):
+        value = re.sub(r",\s+", ",", choice[1])
+    values = re.findall(r"""(?:^|,)("[^"]*"(?=,|$)|'[^']*'(?=,|$)|(?:\[[^\]]*\]|[^,])*)""", value) if swept else [value]
+    return f"{key}={','.join(map(spelled, values))}"
+
+
+def compose(overrides: list[str], sweep: bool = False) -> DictConfig:
     """The config, with Hydra's own part. For a sweep, that of its first job."""
-    with plain_errors(command):
+    with plain_errors():
         parsed = OverridesParser.create().parse_overrides(overrides)
         if (swept := next((one for one in parsed if one.is_sweep_override()), None)) and not sweep:
             raise InputError(f"{swept.input_line} lists several values; add -m to sweep over them.")
         with initialised():
-            config = hydra.compose(command, list(map(_first, parsed)), return_hydra_config=True)
+            config = hydra.compose("train", list(map(_first, parsed)), return_hydra_config=True)
     if (interval := next((one for one in parsed if one.is_interval_sweep()), None)) and is_a_grid(config):
         raise InputError(f"{interval.input_line} needs a sweeper that draws from it; add hydra/sweeper=optuna.")
     return config
@@ -69,16 +91,19 @@ def _first(override: Override) -> str:
     return str(override.input_line)
 
 
+def register_keys() -> None:
+    for name, keys in (("train", COMMANDS["train"]), *GROUPS.values()):
+        ConfigStore.instance().store(name, keys.defaults(), group="keys")
+
+
 @contextmanager
 def initialised() -> Iterator[None]:
     """Hydra has one store for the process. What is put there leaves it again, or it would clash with users' files."""
     register_keys()
     store = ConfigStore.instance()
-    names = [f"{command}.yaml" for command in COMMANDS] + [path.name for path in CONF.iterdir() if path.is_dir()]
+    names = ["train.yaml", *(path.name for path in CONF.iterdir() if path.is_dir())]
     before = {name: store.repo.pop(name) for name in names if name in store.repo}
     try:
-        for command in COMMANDS.keys() - {"train"}:
-            store.store(command, COMMANDS[command].defaults())
         for file in CONF.rglob("*.yaml"):
             _register(file)
         with hydra.initialize(None, job_name="train", version_base="1.3"):
@@ -99,13 +124,13 @@ def _register(file: Path) -> None:
 
 def resolved(config: DictConfig) -> Config:
     """Plain Python, resolved exactly once, so that users' text is never read as an interpolation."""
-    with plain_errors(""):
+    with plain_errors():
         own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
         return OmegaConf.to_container(own, resolve=True)  # type: ignore[return-value]
 
 
 @contextmanager
-def plain_errors(command: str) -> Iterator[None]:
+def plain_errors() -> Iterator[None]:
     try:
         yield
     except MissingConfigException as error:
@@ -129,4 +154,4 @@ def plain_errors(command: str) -> Iterator[None]:
         elif cause.endswith(":") and error.__cause__:
             cause += f" {error.__cause__}".splitlines()[0].rstrip(".")
         cause += f" in {override}" if (override := getattr(error, "override", None)) else ""
-        raise InputError(f"{cause}. `manyheads {command or 'COMMAND'} --help` lists the keys.") from error
+        raise InputError(f"{cause}. `manyheads train --help` lists the keys.") from error

@@ -12,7 +12,7 @@ from manyheads.report.terminal import print_summary
 
 
 def run(settings: EvaluateSettings, model: Model) -> None:
-    with progress() as report:
+    with progress(settings.progress) as report:
         result = execute(replace(settings, model=model.to(chosen_device(settings.device))), report)
     print_summary(result, console())
     if settings.out:

@@ -15,7 +15,7 @@ def run(settings: ExportSettings, model: Model) -> None:
     output = Path(settings.output).expanduser()
     if output.suffix.lower() != ".onnx":
         raise InputError(f"output is {output}; give a name that ends in .onnx.")
-    outputs = export_onnx(model, output)
+    outputs = export_onnx(model, output, overwrite=settings.overwrite)
     shape = ", ".join(map(str, model.inputs.example(torch.float32).shape[1:]))
     print(f"Wrote {output}: features (rows, {shape}) in; {', '.join(outputs)} out.")
     if not isinstance(model.inputs, ArrayInputs):

@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 
 from manyheads.commands.config import resolved
 from manyheads.errors import InputError
+from manyheads.keys import as_command
 from manyheads.pipeline.folder import METRICS, RECORD, Record, check_same_settings, read_record, record_of
 from manyheads.pipeline.settings import TrainSettings
 
@@ -19,6 +20,7 @@ FAILURE = "failure.txt"
 log = logging.getLogger(__name__)
 
 
+@as_command()  # again, in a launcher's own process
 def run_job(config: DictConfig) -> float:
     """Returns the validation log loss, for a sweeper to minimise. It is infinite if the job has none."""
     job = HydraConfig.get()
@@ -47,7 +49,10 @@ def run_and_print(settings: TrainSettings, repeated: Record | None = None, in_a_
     from manyheads.report.console import console
     from manyheads.run import execute
 
-    with progress(live=not in_a_sweep) as report, process_group(chosen_device(settings.device)) as ranks:
+    with (
+        progress(settings.progress, live=not in_a_sweep) as report,
+        process_group(chosen_device(settings.device)) as ranks,
+    ):
         result = execute(settings, report, ranks, repeated)
     if result is None:
         return

@@ -2,10 +2,10 @@
 
 import json
 from dataclasses import dataclass
-
-from hydra.core.config_store import ConfigStore
+from typing import Any
 
 from manyheads.errors import InputError
+from manyheads.io.options import ParseOptions
 from manyheads.keys import NUMBER, TEXT, Keys, Rule, key
 from manyheads.pipeline import settings
 from manyheads.pipeline.settings import Device
@@ -21,6 +21,7 @@ class RepeatSettings(Keys):
 class ExportSettings(Keys):
     model: str = key(None, "a run's model folder", TEXT)
     output: str = key(None, "ends in .onnx", TEXT)
+    overwrite: bool = key(False, "replace a file that is there")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,19 +68,14 @@ GROUPS: dict[str, tuple[str, type[Keys]]] = {
 }
 
 
-def register_keys() -> None:
-    store = ConfigStore.instance()
-    for name, keys in (("train", COMMANDS["train"]), *GROUPS.values()):
-        store.store(name, keys.defaults(), group="keys")
-
-
 def keys_with(rule: Rule) -> set[str]:
     every = (*COMMANDS.values(), *(keys for _, keys in GROUPS.values()))
     return {keys.prefix + one.name for keys in every for one in keys.fields() if one.metadata["rule"] is rule}
 
 
-def described(keys: type[Keys]) -> str:
-    defaults = {name: value if isinstance(value, str) else json.dumps(value) for name, value in keys.defaults().items()}
-    return "".join(
-        f"{keys.prefix}{one.name}: {defaults[one.name]}  # {one.metadata['about']}\n" for one in keys.fields()
-    )
+def described(keys: type[Keys], given: dict[str, Any] | None = None) -> str:
+    values = keys.defaults() | (given or {})
+    defaults = {name: value if isinstance(value, str) else json.dumps(value) for name, value in values.items()}
+    # The spelling of a file seldom needs to be said.
+    fields = sorted(keys.fields(), key=lambda one: one.name in ParseOptions.defaults())
+    return "".join(f"{keys.prefix}{one.name}: {defaults[one.name]}  # {one.metadata['about']}\n" for one in fields)

@@ -1,5 +1,7 @@
 """Code of the user's own, from the folder that --config-dir names. No run's folder decides what else is imported."""
 
+import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,15 @@ _TRUSTED = (
     "torch.optim.",
     "lightning.pytorch.loggers.",
 )
+
+
+def add_modules(name: str) -> Path:
+    """Let the user's config name the Python modules in that folder, also in a launcher's processes."""
+    if not (folder := Path(name).expanduser().resolve()).is_dir():
+        raise InputError(f"--config-dir {name} is not a folder.")
+    sys.path.append(str(folder))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(folder))))
+    return folder
 
 
 def check_targets(node: dict[str, Any], own_modules: Path | None) -> None:

@@ -7,6 +7,6 @@ from manyheads.progress import progress
 
 
 def run(settings: PredictSettings, model: Model) -> None:
-    with progress() as report:
+    with progress(settings.progress) as report:
         messages = predict_file(model, settings, report)
     print(*messages, sep="\n")

@@ -1,7 +1,6 @@
 """`manyheads repeat`: a run again, from the record in its folder."""
 
 import json
-import warnings
 from contextlib import chdir
 from importlib.metadata import version
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from manyheads.commands.jobs import run_and_print
 from manyheads.commands.keys import RepeatSettings
 from manyheads.commands.own import check_targets
-from manyheads.errors import DataWarning, InputError
+from manyheads.errors import DataWarning, InputError, warn
 from manyheads.pipeline.folder import IN_MEMORY, read_record
 from manyheads.pipeline.settings import TrainSettings
 
@@ -21,7 +20,7 @@ def run(settings: RepeatSettings, own_modules: Path | None) -> None:
     check_targets(record["settings"], own_modules)
     if record["version"] != version("manyheads"):
         message = f"that run was made by manyheads {record['version']}, so this one's numbers may differ."
-        warnings.warn(message, DataWarning, stacklevel=1)
+        warn(DataWarning(message))
     out, directory = Path(settings.out).expanduser().absolute(), Path(record["directory"])
     with chdir(directory if directory.is_dir() else Path()):
         run_and_print(TrainSettings.of(record["settings"] | {"out": str(out), "resume": False}), repeated=record)

@@ -1,7 +1,6 @@
 """The start of a sweep, and its end, which gathers what its jobs left on disk, wherever they ran."""
 
 import json
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from manyheads.commands.jobs import FAILURE
-from manyheads.errors import InputError
+from manyheads.errors import InputError, collected_warnings
 from manyheads.pipeline.folder import RECORD, SWEEP_RECORD, check_free, check_same_data, read_record, write_json
 from manyheads.pipeline.settings import TrainSettings
 from manyheads.progress import Lines
@@ -23,7 +22,7 @@ def begin(folder: Path, overrides: list[str], resume: bool) -> None:
     if was_started and not (resume or (folder / "summary.csv").is_file()):
         raise InputError(f"{folder} holds an interrupted sweep. Add resume=true to finish it, or give a new folder.")
     if not resume:
-        check_free(folder, resume=False)
+        check_free(folder, resume=False, others=["[0-9]", "[0-9][0-9]", "[0-9][0-9][0-9]", "multirun.yaml"])
         write_json(folder / SWEEP_RECORD, words)
         return
     if not was_started:
@@ -37,12 +36,12 @@ def begin(folder: Path, overrides: list[str], resume: bool) -> None:
 
 def _check_data(folder: Path) -> None:
     """Before any job runs, so that no comparison mixes runs on different data."""
-    from manyheads.pipeline.train import read_data
+    from manyheads.pipeline.prepare import prepare
 
     records = [read_record(path.parent) for path in sorted(folder.glob(f"*/{RECORD}"))]
     for record in {json.dumps(one["checksums"]): one for one in records if "checksums" in one}.values():
-        with warnings.catch_warnings(action="ignore"):
-            check_same_data(record, read_data(TrainSettings.of(record["settings"]), Lines())[1].checksums)
+        with collected_warnings():
+            check_same_data(record, prepare(TrainSettings.of(record["settings"]), Lines()).checksums)
 
 
 def conclude(folder: Path, failure: str | None) -> None:

@@ -9,35 +9,66 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from manyheads.commands.arguments import Arguments, quoted
-from manyheads.commands.config import initialised, is_a_grid, plain_errors, resolved
+from manyheads.commands.arguments import Arguments
+from manyheads.commands.config import (
+    CONF,
+    compose,
+    initialised,
+    is_a_grid,
+    overrides_of,
+    plain_errors,
+    quoted,
+    resolved,
+)
 from manyheads.commands.jobs import run_job
+from manyheads.commands.keys import GROUPS, described
 from manyheads.errors import InputError, cause_of
 from manyheads.pipeline.folder import RECORD, SWEEP_RECORD, check_free, locked
-from manyheads.pipeline.settings import TrainSettings
+from manyheads.pipeline.settings import FileSettings, TrainSettings
 
 _WRITES_NOTHING = ["hydra.run.dir=.", "hydra.output_subdir=null", "+hydra.job_logging.handlers.file.delay=true"]
 
 
-def run(config: DictConfig, arguments: Arguments) -> None:
-    with plain_errors("train"):
-        folder = Path(str(OmegaConf.select(config, "hydra.sweep.dir" if arguments.sweep else "hydra.run.dir")))
+def run(arguments: Arguments, config_dir: Path | None) -> None:
+    overrides = overrides_of(arguments, config_dir)
+    config = compose(overrides, arguments.sweep)
+    if arguments.help:
+        _print_keys(config)
+    elif arguments.show is not None:
+        print(OmegaConf.to_yaml(config.hydra if arguments.show == "hydra" else resolved(config)), end="")
+    else:
+        _train(config, overrides, arguments.sweep)
+
+
+def _print_keys(config: DictConfig) -> None:
+    print(f"## Your own file: manyheads train data=file data.path=FILE data.target=COLUMN\n{described(FileSettings)}")
+    print(f"## Any run\n{described(TrainSettings)}")
+    for group, name in config.hydra.runtime.choices.items():
+        if (file := CONF / group / f"{name}.yaml").is_file() and (group, name) != ("data", "file"):
+            others = ", ".join(sorted(other.stem for other in file.parent.glob("*.yaml")))
+            typed = GROUPS.get(f"{group}={name}")
+            print(f"## {group}={name}  (of {others})\n{described(typed[1]) if typed else file.read_text('utf-8')}")
+
+
+def _train(config: DictConfig, overrides: list[str], is_sweep: bool) -> None:
+    with plain_errors():
+        folder = Path(str(OmegaConf.select(config, "hydra.sweep.dir" if is_sweep else "hydra.run.dir")))
     folder = folder.expanduser()
     if "${" in str(folder):
         raise InputError(f"out is {folder}, and Hydra cannot write to a folder with '${{' in its name. Choose another.")
-    if not arguments.sweep and (config.hydra.mode == RunMode.MULTIRUN or not is_a_grid(config)):
+    if not is_sweep and (config.hydra.mode == RunMode.MULTIRUN or not is_a_grid(config)):
         raise InputError("these settings ask for a sweep; add -m.")
     is_under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
-    if is_under_torchrun and arguments.sweep:
+    if is_under_torchrun and is_sweep:
         raise InputError("a sweep cannot run under torchrun; use trainer.devices, or the joblib or submitit launcher.")
     if is_under_torchrun and os.environ["RANK"] != "0":
-        _launch([*arguments.overrides, *_WRITES_NOTHING], is_sweep=False)
+        _launch([*overrides, *_WRITES_NOTHING], is_sweep=False)
         return
     try:
         with locked(folder):
-            (_sweep if arguments.sweep else _single)(folder, arguments.overrides, config)
+            (_sweep if is_sweep else _single)(folder, overrides, config)
     except KeyboardInterrupt:
-        if arguments.sweep and not is_a_grid(config):
+        if is_sweep and not is_a_grid(config):
             raise
         if any((folder / name).is_file() for name in (RECORD, SWEEP_RECORD)):
             raise KeyboardInterrupt(f"To go on, repeat the command with out={folder} resume=true") from None
@@ -47,13 +78,12 @@ def run(config: DictConfig, arguments: Arguments) -> None:
 def _single(folder: Path, overrides: list[str], config: DictConfig) -> None:
     """Hydra writes its config before the job starts. So the folder is checked first, and tidied after a refusal."""
     resume = TrainSettings.of(resolved(config)).resume
-    check_free(folder, resume)
-    was_used = (folder / ".hydra").exists() or (folder / "train.log").exists()
+    check_free(folder, resume, others=[".hydra", "train.log"])
     try:
         own = [f"hydra.run.dir={quoted(str(folder))}", *(["hydra.output_subdir=null"] if resume else [])]
         _launch([*overrides, *own], is_sweep=False)
     finally:
-        if not (was_used or (folder / RECORD).is_file()):
+        if not (folder / RECORD).is_file():
             shutil.rmtree(folder / ".hydra", ignore_errors=True)
             (folder / "train.log").unlink(missing_ok=True)
 
@@ -89,7 +119,7 @@ def _sweep(folder: Path, overrides: list[str], config: DictConfig) -> None:
 def _launch(overrides: list[str], is_sweep: bool) -> None:
     """What `hydra.main` does, less its argument parser, which reads sys.argv and fails on Python 3.14."""
     mode = "MULTIRUN" if is_sweep else "RUN"
-    with plain_errors("train"), initialised():
+    with plain_errors(), initialised():
         hydra = GlobalHydra.instance().hydra
         assert hydra is not None
         (hydra.multirun if is_sweep else hydra.run)("train", run_job, [*overrides, f"hydra.mode={mode}"])

@@ -1,7 +1,5 @@
 """The labels of several files, or of new rows, meet in one list of classes."""
 
-import re
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +8,7 @@ from torch import Tensor
 
 from manyheads.data.labels import Labels, class_labels
 from manyheads.data.tags import tag_labels
-from manyheads.errors import DataWarning, InputError, listed
+from manyheads.errors import DataWarning, InputError, listed, warn
 from manyheads.io.cells import folded, is_filled
 from manyheads.io.table import Column
 
@@ -58,35 +56,36 @@ def places_among(names: Sequence[Any], classes: Sequence[Any]) -> np.ndarray:
     return np.fromiter(found, np.int64)
 
 
-def unite(files: dict[str, Labels]) -> tuple[list[Any], list[np.ndarray]]:
-    """One list of classes, led by the first file's, and for each file the place of each of its names there."""
-    (first_file, first), *others = files.items()
-    classes = list(first.names) if first.ordered else sorted(first.names, key=_natural)
-    if len(classes) > MAX_CLASSES:
-        raise InputError(f"{first_file} has {len(classes):,} classes; the limit is {MAX_CLASSES:,}. Check the target.")
+def unite(training: dict[str, Labels], others: dict[str, Labels]) -> list[Any]:
+    """The classes of all files. Those of training come first, as `np.unique` orders them unless a file has an order."""
+    (first_file, first), *later = training.items()
+    classes = list(first.names)
     if len(set(classes)) < len(classes):
         raise InputError(f"{first_file} gives two classes the same name; make them differ.")
+    for file, labels in later:
+        classes += _new_classes(file, labels, classes)
+    classes = classes if first.ordered else sorted(classes)
+    if len(classes) > MAX_CLASSES:
+        raise InputError(f"{first_file} has {len(classes):,} classes; the limit is {MAX_CLASSES:,}. Check the target.")
     alike = {folded(str(name)): name for name in classes}
     if twins := [f"{name} / {twin}" for name in classes if (twin := alike[folded(str(name))]) != name]:
-        warnings.warn(f"labels that look alike are separate classes: {listed(twins)}.", DataWarning, stacklevel=2)
-    for file, labels in others:
-        places = places_among(labels.names, classes)
-        new = [name for name, place in zip(labels.names, places, strict=True) if place < 0]
-        if new and len(new) == len(labels.names):
-            raise InputError(
-                f"{file} has the labels {listed(new)}, and {first_file} has {listed(classes)}. Make them agree."
-            )
-        # A test label must not change the type in which the model answers.
-        if new and not isinstance(classes[0], str) and type(new[0]) is not type(classes[0]):
-            raise InputError(
-                f"{file} has the label {new[0]!r}, and {first_file} has {listed(classes)}. Make them agree."
-            )
-        classes += [str(name) for name in new] if isinstance(classes[0], str) else new
-    return classes, [places_among(labels.names, classes) for labels in files.values()]
+        warn(DataWarning(f"labels that look alike are separate classes: {listed(twins)}."))
+    for file, labels in others.items():
+        if labels.names and (places_among(labels.names, classes) < 0).all():
+            raise _disagreement(file, labels.names, classes)
+        classes += _new_classes(file, labels, classes)
+    return classes
 
 
-def _natural(label: Any) -> tuple[float, list[str], str]:
-    """Numbers by their value, then words alphabetically, with "class 2" before "class 10"."""
-    name = str(label)
-    value = float(label) if not isinstance(label, str) or re.fullmatch(r"[-+]?\d+(\.\d+)?", name) else np.inf
-    return value, [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name.casefold())], name
+def _new_classes(file: str, labels: Labels, classes: list[Any]) -> list[Any]:
+    """In the type of the others, which is that in which the model answers."""
+    new = [name for name, place in zip(labels.names, places_among(labels.names, classes), strict=True) if place < 0]
+    if classes and isinstance(classes[0], str):
+        return list(map(str, new))
+    if new and classes and type(new[0]) is not type(classes[0]):
+        raise _disagreement(file, new, classes)
+    return new
+
+
+def _disagreement(file: str, names: list[Any], classes: list[Any]) -> InputError:
+    return InputError(f"{file} has the labels {listed(names)}, and training has {listed(classes)}. Make them agree.")

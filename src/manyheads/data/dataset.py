@@ -1,7 +1,6 @@
 """What a data set's loader returns."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -98,8 +97,3 @@ class Dataset:
     test_fraction: float = 0.2
     name: str = "data"
     inputs: Inputs | None = None  # how the features were encoded; by default they are used as they are
-    # For a table: given the training rows, returns their encoding and what became of each column.
-    learn_inputs: Callable[[Any], tuple[Inputs, dict[str, str]]] | None = None
-    origins: dict[str, Any] = field(default_factory=dict)  # by split: what tells a user which row is meant
-    notes: list[str] = field(default_factory=list)
-    checksums: dict[str, str] = field(default_factory=dict)  # of its files. Rows in memory are summed as they are.

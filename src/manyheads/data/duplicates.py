@@ -1,4 +1,7 @@
-"""Rows that are copies of each other. One on each side of a split would let a model be tested on what it has seen."""
+"""Rows that are duplicates. One on each side of a split would let a model be tested on what it has seen.
+
+Rows are compared by keys: an integer for each, which equal rows or equal cells share.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -6,71 +9,51 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import torch
 from scipy.sparse import coo_array, csgraph
-from torch import Tensor
 
 from manyheads.matrix import Matrix
 from manyheads.memory import rows_within, slices
 
 _BLOCK_ENTRIES, _SAMPLE_ROWS, _SAMPLE_COLUMNS = 2**20, 5000, 1024
-_MIXER, _NEARLY_ALL = np.int64(0x2545F4914F6CDD1D), 0.9
-_MOST_IDENTIFIERS = 3  # columns in which no two rows agree, and which a copy may therefore differ in
-# Rows repeat by nature if there are so few different ones, or each stands so often, or chance explains this share.
-_FEWEST_DIFFERENT, _MOST_COPIES, _BY_CHANCE = 20, 20, 0.02
-_FEWEST_CONTENTS = 10  # different texts or images, below which they too are categories
-_MANY_MEASUREMENTS, _SELDOM = 10, 0.1  # so many columns that seldom agree describe no mere category
+_MIXER = np.int64(0x2545F4914F6CDD1D)
+_BY_CHANCE, _NO_CHANCE = 0.1, 2.0**-32  # a share of the repeats, and the chance that two rows are equal
+_MOST_COPIES = 20  # of a text, an image or a vector. One that stands more often is a category, or means none.
 
 
-def copies_in_columns(columns: Iterable[np.ndarray], rows: int) -> np.ndarray | None:
-    """A number for each row that copies share, or None if there are none. Each column is a code for each cell."""
-    keys, identifiers = np.zeros(rows, dtype=np.int64), 0
-    kept: list[np.ndarray] = []
-    doubtful: list[np.ndarray] = []  # ids with a few gaps or repeats, or else measurements with few copies
-    for codes in columns:
-        if codes.max() + 1 == rows:
-            identifiers += 1
-        elif codes.max() >= _NEARLY_ALL * rows and len(doubtful) < _MOST_IDENTIFIERS:
-            doubtful.append(codes)
-        else:
-            keys = keys * _MIXER + codes
-            kept.append(codes.astype(np.int32))
-        # Most tables are settled by their first few columns.
-        if identifiers > _MOST_IDENTIFIERS or (len(kept) in (2, 4, 8, 16) and len(np.unique(keys)) == rows):
+def equal_in_all_columns(columns: Iterable[np.ndarray], rows: int) -> np.ndarray | None:
+    """The keys of the rows, from those of each column's cells. None if no two rows are duplicates."""
+    keys, agreements = np.zeros(rows, dtype=np.int64), []
+    for count, cells in enumerate(columns, 1):
+        keys = keys * _MIXER + cells
+        agreements.append(_agreement(cells[:: 1 + rows // _SAMPLE_ROWS]))
+        if count.bit_count() == 1 and len(np.unique(keys)) == rows:  # most tables are settled by a few columns
             return None
-    doubtful.sort(key=np.max, reverse=True)
-    while (
-        copies := _unless_by_nature(keys, lambda some: [_agreement(one[some]) for one in kept])
-    ) is None and doubtful:
-        kept.append(doubtful.pop())
-        keys = keys * _MIXER + kept[-1]
-    return copies
+    return _unless_by_nature(keys, lambda: agreements)
 
 
-def copies_in_matrix(features: Matrix) -> np.ndarray | None:
-    def agreements(sample: np.ndarray) -> Sequence[float]:
-        block = features.take(torch.from_numpy(sample))
+def equal_rows(features: Matrix) -> np.ndarray | None:
+    def agreements() -> Sequence[float]:
+        block = features.take(torch.arange(0, len(features), 1 + len(features) // _SAMPLE_ROWS))
         if features.sparse:
-            filled = block.col_indices().unique(return_counts=True)[1].cpu().numpy() / len(sample)
+            filled = block.col_indices().unique(return_counts=True)[1].cpu().numpy() / len(block)
             return (filled**2 + (1 - filled) ** 2).tolist()
-        columns = block[:, :: 1 + features.width // _SAMPLE_COLUMNS].cpu().double().numpy().T
-        return [_agreement(column) for column in columns]
+        return list(map(_agreement, block[:, :: 1 + features.width // _SAMPLE_COLUMNS].cpu().double().numpy().T))
 
     return _unless_by_nature(row_hashes(features), agreements)
 
 
-def with_same_content(copies: np.ndarray | None, columns: Iterable[np.ndarray]) -> np.ndarray | None:
-    """Also take for copies the rows that share a text, an image or a vector, whatever their other cells hold.
+def sharing_content(cells: np.ndarray) -> np.ndarray:
+    """The keys of the rows, from those of a column of texts, images or vectors."""
+    _, keys, counts = np.unique(cells, return_inverse=True, return_counts=True)
+    return np.where(counts[keys] > _MOST_COPIES, len(keys) + np.arange(len(keys)), keys)
 
-    Each column is a code for each cell. A value that stands very often is a category, or means that there is none.
-    """
-    for codes in columns:
-        rows, is_common = len(codes), np.bincount(codes)[codes] > _MOST_COPIES
-        own = np.unique(np.where(is_common, rows + np.arange(rows), codes), return_inverse=True)[1]
-        own = own if copies is None else joined_groups(own, torch.from_numpy(copies)).numpy()
-        # Several columns can chain most rows into one group, which no split could part.
-        largest = np.bincount(own).max()
-        if largest > 1 and own.max() + 1 >= _FEWEST_CONTENTS and largest <= max(_MOST_COPIES, rows / _FEWEST_DIFFERENT):
-            copies = own
-    return copies
+
+def connected(partitions: Sequence[np.ndarray]) -> np.ndarray:
+    """A group for each row, such that rows which share a key in any of the `partitions` share their group."""
+    rows = len(partitions[0])
+    firsts = [np.unique(keys, return_index=True, return_inverse=True) for keys in partitions]
+    ends = np.concatenate([first[inverse] for _, first, inverse in firsts])
+    links = coo_array((np.ones(len(ends), dtype=bool), (np.arange(len(ends)) % rows, ends)), shape=(rows, rows))
+    return csgraph.connected_components(links, directed=False)[1].astype(np.int64)
 
 
 def row_hashes(features: Matrix) -> np.ndarray:
@@ -89,27 +72,14 @@ def row_hashes(features: Matrix) -> np.ndarray:
     return hashes.numpy()
 
 
-def joined_groups(copies: np.ndarray, groups: Tensor | None) -> Tensor:
-    """Groups in which both the copies and the user's own groups stay whole."""
-    if groups is None:
-        return torch.from_numpy(copies)
-    own = groups.numpy() + len(copies)
-    links = coo_array((np.ones(len(copies), dtype=bool), (copies, own)), shape=(own.max() + 1,) * 2)
-    return torch.from_numpy(csgraph.connected_components(links, directed=False)[1][copies].astype(np.int64))
-
-
-def _unless_by_nature(keys: np.ndarray, agreements: Callable[[np.ndarray], Sequence[float]]) -> np.ndarray | None:
-    """`agreements` gives, for a sample of different rows, how often two of them agree in each column."""
-    _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
-    different, repeats = len(firsts), len(keys) - len(firsts)
-    if not repeats or different < _FEWEST_DIFFERENT:
+def _unless_by_nature(keys: np.ndarray, agreements: Callable[[], Sequence[float]]) -> np.ndarray | None:
+    """Rows repeat by nature if their columns are so coarse that chance explains it. `agreements` gives the chance that
+    two rows agree in each column."""
+    if not (repeats := len(keys) - (different := len(np.unique(keys)))):
         return None
-    firsts, groups = np.sort(firsts), firsts.argsort().argsort()[groups]  # numbered by the file's order alone
-    shares = agreements(firsts[:: 1 + different // _SAMPLE_ROWS])
-    if len(keys) > _MOST_COPIES * different and sum(share < _SELDOM for share in shares) < _MANY_MEASUREMENTS:
-        return None
-    expected = math.comb(different, 2) * math.prod(shares)
-    return groups if expected <= _BY_CHANCE * min(repeats, different) else None
+    # Where most rows are repeats, columns such as a shop's id and its name need not be independent.
+    least = _NO_CHANCE if repeats > different else _BY_CHANCE * repeats / math.comb(len(keys), 2)
+    return keys if math.prod(agreements()) < least else None
 
 
 def _agreement(values: np.ndarray) -> float:

@@ -1,16 +1,13 @@
-"""From a loaded data set to encoded splits. Rows are set aside first, so that they steer nothing."""
+"""The splits of a data set. Rows are set aside first, so that they steer nothing."""
 
-import warnings
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from manyheads.data.dataset import Dataset, Split
-from manyheads.errors import DataWarning, InputError
+from manyheads.errors import DataWarning, InputError, warn
 from manyheads.folds import NEVER_HELD_OUT, assign_folds, count_parts, default_folds, hold_out, latest, rarest_labels
-from manyheads.matrix import Matrix
-from manyheads.preprocessing.inputs import ArrayInputs, Inputs
 
 
 @dataclass
@@ -19,8 +16,6 @@ class Splits:
     val: Split | None
     conformal: Split | None
     test: Split | None
-    inputs: Inputs
-    columns: dict[str, str]  # what became of each column of a table
     folds: Tensor | None = None  # of each training row, where there are no validation rows
 
     @property
@@ -37,7 +32,7 @@ class Splits:
 
 
 def make_splits(dataset: Dataset, seed: int, *, conformal_fraction: float = 0) -> Splits:
-    """Draw the splits that the data set does not bring, then encode all of them as the training rows dictate."""
+    """Draw the splits that the data set does not bring."""
     train = dataset.train.as_matrix()
     val, test = (None if split is None else split.as_matrix() for split in (dataset.val, dataset.test))
     if train.target.ndim == 1 and (train.target < 0).any():
@@ -49,16 +44,7 @@ def make_splits(dataset: Dataset, seed: int, *, conformal_fraction: float = 0) -
     train, conformal = _set_aside(train, conformal_fraction, seed + 1)
     if not train:
         raise InputError(f"{dataset.name} has no rows to train on.")
-
-    parts = [train, val, conformal, test]
-    columns: dict[str, str] = {}
-    if dataset.learn_inputs:
-        inputs, columns = dataset.learn_inputs(train.features)
-        parts = [replace(split, features=inputs.encode(split.features)) if split else None for split in parts]
-        inputs = inputs.with_profile((parts[0] or train).features)
-    else:
-        inputs = dataset.inputs or _as_they_are(train.features)
-    return Splits(parts[0] or train, parts[1] or None, parts[2] or None, parts[3] or None, inputs, columns)
+    return Splits(train, val or None, conformal, test or None)
 
 
 def draw_folds(train: Split, seed: int, count: int | None, fraction: float | None) -> Tensor | None:
@@ -78,13 +64,6 @@ def draw_folds(train: Split, seed: int, count: int | None, fraction: float | Non
     return folds if len(drawn.unique()) > 1 else None
 
 
-def _as_they_are(features: Matrix) -> ArrayInputs:
-    are_indices = not features.table.is_floating_point()
-    if features.row_shape:
-        return ArrayInputs(None, row_shape=list(features.row_shape), are_indices=are_indices)
-    return ArrayInputs(features.width, are_indices=are_indices)
-
-
 def _set_aside(split: Split, fraction: float, seed: int) -> tuple[Split, Split | None]:
     held = _held_out(split, fraction, seed)
     return (split.subset(~held), split.subset(held)) if held.any() else (split, None)
@@ -102,9 +81,7 @@ def _held_out(split: Split, fraction: float, seed: int) -> Tensor:
         return held
     if not (held := hold_out(_strata(split.target), fraction, seed, split.groups)).any():
         units = "rows" if split.groups is None else "groups"
-        warnings.warn(
-            f"there are too few {units} of each class to hold out {fraction:.0%} of them.", DataWarning, stacklevel=2
-        )
+        warn(DataWarning(f"there are too few {units} of each class to hold out {fraction:.0%} of them."), stacklevel=2)
     return held
 
 

@@ -1,14 +1,13 @@
 """Cuts that meet a demand on held-out rows: a precision or a recall of one class, or an accuracy of the answers."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from manyheads.errors import DataWarning, InputError
+from manyheads.errors import DataWarning, InputError, warn
 from manyheads.heads.predictor import Predictor
 from manyheads.intervals import share_interval
 from manyheads.ranking import Cuts
@@ -19,7 +18,7 @@ _TOLERATED_SHORTFALL = 0.05
 _ROUNDING = 1e-12
 
 
-class HeldOut(NamedTuple):
+class Evidence(NamedTuple):
     """The same rows under one or two fits, and a demand must hold under each. The first did not see them. The second is
     the refit that is kept: rows that are alike get one score from it, and all fall on one side of a cut."""
 
@@ -38,7 +37,7 @@ class _Candidates(NamedTuple):
     has_both_outcomes: bool
 
 
-def threshold_for_precision(predictor: Predictor, held_out: HeldOut, positive: int, demand: float) -> float:
+def threshold_for_precision(predictor: Predictor, held_out: Evidence, positive: int, demand: float) -> float:
     """The cut that finds the most positive rows at that precision."""
     candidates = _of_a_class(predictor, held_out, positive)
     meets = _meets(candidates, demand, "min_precision")
@@ -47,14 +46,14 @@ def threshold_for_precision(predictor: Predictor, held_out: HeldOut, positive: i
     return float(candidates.cut[place])
 
 
-def threshold_for_recall(predictor: Predictor, held_out: HeldOut, positive: int, demand: float) -> float:
+def threshold_for_recall(predictor: Predictor, held_out: Evidence, positive: int, demand: float) -> float:
     """The highest cut that finds that share of the positive rows."""
     candidates = _of_a_class(predictor, held_out, positive)
     _warn_if_loose(demand, sum(int((block.target == positive).sum()) for block in held_out.scorings[0]), "min_recall")
     return max(candidates.cut[candidates.recall >= demand - _ROUNDING].tolist(), default=0.0)
 
 
-def confidence_for_accuracy(predictor: Predictor, held_out: HeldOut, demand: float) -> float:
+def confidence_for_accuracy(predictor: Predictor, held_out: Evidence, demand: float) -> float:
     """The least confidence from which on the predictions are that accurate; no less than any that was seen."""
 
     def outcomes(block: ScoredBlock) -> tuple[Tensor, Tensor]:
@@ -70,7 +69,7 @@ def confidence_for_accuracy(predictor: Predictor, held_out: HeldOut, demand: flo
     return max(float(candidates.cut[place]), candidates.lowest_probability)
 
 
-def _of_a_class(predictor: Predictor, held_out: HeldOut, positive: int) -> _Candidates:
+def _of_a_class(predictor: Predictor, held_out: Evidence, positive: int) -> _Candidates:
     def outcomes(block: ScoredBlock) -> tuple[Tensor, Tensor]:
         return predictor.probabilities(block.scores)[:, positive], block.target == positive
 
@@ -82,7 +81,7 @@ def _of_a_class(predictor: Predictor, held_out: HeldOut, positive: int) -> _Cand
     return candidates
 
 
-def _candidates(held_out: HeldOut, outcomes: Callable[[ScoredBlock], tuple[Tensor, Tensor]]) -> _Candidates:
+def _candidates(held_out: Evidence, outcomes: Callable[[ScoredBlock], tuple[Tensor, Tensor]]) -> _Candidates:
     """A cut lies halfway between two neighbouring probabilities."""
     rankings = []
     for scored in held_out.scorings:
@@ -116,4 +115,4 @@ def _warn_if_loose(demand: float, rows: int, key: str) -> None:
     least, _ = share_interval(demand, rows)
     if least < demand - _TOLERATED_SHORTFALL:
         message = f"{key}={demand} rests on {rows:,} held-out rows, so new rows may give as little as {least:.2f}."
-        warnings.warn(message, DataWarning, stacklevel=2)
+        warn(DataWarning(message), stacklevel=2)

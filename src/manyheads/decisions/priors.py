@@ -1,6 +1,5 @@
 """Move a trained head to other class frequencies by Bayes' rule, and estimate those from unlabelled rows."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from manyheads.devices import as_float64, float64_device
-from manyheads.errors import ConvergenceWarning, InputError
+from manyheads.errors import ConvergenceWarning, InputError, warn
 from manyheads.heads.base import Head
 from manyheads.heads.blocks import budget_of
 from manyheads.heads.fitted import is_unfittable
@@ -79,7 +78,7 @@ def estimate_priors(head: Any, features: Any, *, trained_on: Any = None) -> Tens
             break
     else:
         message = "the priors are still moving, because the head hardly tells some classes apart; treat them as rough."
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        warn(ConvergenceWarning(message), stacklevel=2)
     like = first_parameter(head)
     return priors.to(at_least_float32(like.dtype)).to(like.device)
 

@@ -1,7 +1,5 @@
 """What the encoders of texts and of images share."""
 
-import hashlib
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -11,58 +9,56 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from manyheads.encoders.cache import Cache
-from manyheads.encoders.linear import QuickLinear
 from manyheads.errors import InputError
 from manyheads.modes import evaluating
+from manyheads.products import onednn_linear
 
 
 class Pretrained(nn.Module, ABC):
-    """An item is what stands for one input until its batch is made: a text's tokens, or an image's path."""
+    """An item is a text, or an image's path."""
 
     kind: ClassVar[str]
+    fingerprint: str  # of the files that it was opened from
 
     def __init__(self, network: Any, name: str) -> None:
         super().__init__()
         self.network, self.name = network, name
         self._cache = Cache()
         self._report: Callable[[str], None] | None = None
-        self._done = 0
 
-    def forward(self, batch: dict[str, Tensor]) -> Tensor:
-        with QuickLinear() if self.device.type == "cpu" else nullcontext():
+    def forward(self, batch: dict[str, Any]) -> Tensor:
+        """For fine-tuning."""
+        with self._quick_layers():
             return self.pooled(batch)
 
     @abstractmethod
-    def pooled(self, batch: dict[str, Tensor]) -> Tensor:
+    def batch(self, items: Sequence[Any]) -> dict[str, Any]:
+        """What `pooled` reads."""
+
+    @abstractmethod
+    def pooled(self, batch: dict[str, Any]) -> Tensor:
         """(n, width)."""
 
     @abstractmethod
-    def batch(self, items: Sequence[Any]) -> dict[str, Tensor]:
-        """What `forward` reads."""
-
-    @abstractmethod
-    def batches(self, items: Sequence[Any]) -> Iterator[list[int]]:
-        """The places of the items, in groups that are quick to encode together."""
+    def encoded(self, items: Sequence[Any]) -> Iterator[tuple[Sequence[int], Tensor]]:
+        """The places of some of the items, with their vectors, until all are done."""
 
     @abstractmethod
     def key(self, item: Any) -> bytes:
         """A hash of its content."""
 
     @abstractmethod
-    def example(self) -> dict[str, Tensor]:
+    def example(self) -> dict[str, Any]:
         """A batch."""
 
     @abstractmethod
-    def preparation(self) -> Any:
-        """As JSON: all but the network that decides the vectors."""
-
-    def save(self, folder: Path) -> None:
-        self.network.save_pretrained(folder)
+    def save(self, folder: Path) -> None: ...
 
     def settings(self) -> dict[str, Any]:
-        """What the constructor needs beside the saved files."""
+        """What `opened` needs beside the saved files."""
         return {"name": self.name}
 
     @property
@@ -71,42 +67,50 @@ class Pretrained(nn.Module, ABC):
 
     @property
     def width(self) -> int:
-        return self._vectors(self.example()).shape[1]
+        return self.example_vector().shape[1]
+
+    def example_vector(self) -> Tensor:
+        with torch.no_grad(), evaluating(self):
+            batch = {
+                name: part.to(self.device) if isinstance(part, Tensor) else part
+                for name, part in self.example().items()
+            }
+            return self.pooled(batch)
 
     def embed(self, items: Sequence[Any]) -> np.ndarray:
         """(n, width), for one or more items. Each different one is encoded once."""
         keys = [self.key(item) for item in items]
         vectors = self._cache.read(list(set(keys)))
-        new = list({key: item for key, item in zip(keys, items, strict=True) if key not in vectors}.items())
-        for places in self.batches([item for _, item in new]):
-            own_keys, own_items = map(list, zip(*(new[place] for place in places), strict=True))
-            encoded = self._vectors(self.batch(own_items))
-            self._cache.write(own_keys, encoded)
-            vectors |= zip(own_keys, encoded, strict=True)
-            self._done += len(places)
-            if self._report:
-                self._report(f"Encoded {self._done:,} {self.kind}s")
+        new = {key: item for key, item in zip(keys, items, strict=True) if key not in vectors}
+        new_keys, done = list(new), 0
+        with torch.inference_mode(), evaluating(self), self._quick_layers():
+            for places, encoded in self.encoded(list(new.values())):
+                if not encoded.isfinite().all():
+                    raise InputError(f"the encoder {self.name} gives NaN or infinity. Use it in float32, or another.")
+                own_keys, own = [new_keys[place] for place in places], encoded.float().cpu().numpy()
+                self._cache.write(own_keys, own)
+                vectors |= zip(own_keys, own, strict=True)
+                if self._report:
+                    self._report(f"Encoding {self.kind}s: {(done := done + len(places)):,} of {len(new):,}")
         return np.stack([vectors[key] for key in keys])
 
     @contextmanager
     def at_work(self, report: Callable[[str], None], is_cached: bool) -> Iterator[None]:
-        """The weights must not change while their vectors are cached."""
-        self._cache, self._report, self._done = Cache.of(self._fingerprint()) if is_cached else Cache(), report, 0
+        """While their vectors are cached, the weights must be those of its files."""
+        self._cache, self._report = Cache.of(self.fingerprint) if is_cached else Cache(), report
         try:
             yield
         finally:
             self._cache, self._report = Cache(), None
 
-    def _vectors(self, batch: dict[str, Tensor]) -> np.ndarray:
-        with torch.inference_mode(), evaluating(self):
-            vectors = self({name: part.to(self.device) for name, part in batch.items()})
-        if not vectors.isfinite().all():
-            raise InputError(f"the encoder {self.name} gives NaN or infinity. Use it in float32, or choose another.")
-        return vectors.float().cpu().numpy()
+    def _quick_layers(self) -> Any:
+        return _QuickLinear() if self.device.type == "cpu" else nullcontext()
 
-    def _fingerprint(self) -> str:
-        config = {key: value for key, value in self.network.config.to_dict().items() if key != "_name_or_path"}
-        digest = hashlib.sha256(json.dumps([config, self.preparation()], sort_keys=True, default=str).encode())
-        for tensor in self.network.state_dict().values():
-            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+
+class _QuickLinear(TorchFunctionMode):
+    """A network's linear layers by our own choice of kernel, which on some CPUs is far quicker than torch's."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.nn.functional.linear and not kwargs:
+            return onednn_linear(*args)
+        return function(*args, **kwargs or {})

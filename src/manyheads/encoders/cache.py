@@ -2,7 +2,6 @@
 
 import os
 import sqlite3
-import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 import platformdirs
 
-from manyheads.errors import DataWarning
+from manyheads.errors import DataWarning, warn
 
 _VARIABLE = "MANYHEADS_CACHE"
 _WAIT = 60  # seconds, for another run that is writing
@@ -50,6 +49,6 @@ class Cache:
                 return [row for own in arguments for row in database.execute(statement, own)]
         except (OSError, sqlite3.Error) as error:
             message = f"the cache {self._path} is not used ({error}). Delete it, or set {_VARIABLE} to another folder."
-            warnings.warn(message, DataWarning, stacklevel=1)
+            warn(DataWarning(message))
             self._path = None
             return []

@@ -1,25 +1,36 @@
 """Finding a Hugging Face model and opening it, such that no file can have code run or fetched."""
 
 import json
+import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
-
-from manyheads.errors import InputError, listed
+from manyheads.errors import InputError
 
 LOCAL: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
-_WANTED = ["*.json", "*.txt", "*.model", "model*.safetensors"]
+_WANTED = ["*.json", "*.txt", "*.model", "*.jinja", "model*.safetensors"]
 _UNWANTED = ["onnx/*", "openvino/*"]
 # Through keys with these words, a config can name code of its own, kernels on the hub, other packages or other weights.
-_NAMES_CODE = ("auto_map", "implementation", "quantization_config", "transformers_weights", "custom_pipelines")
+_NAMES_CODE = (
+    "auto_map",
+    "implementation",
+    "quantization_config",
+    "transformers_weights",
+    "custom_pipelines",
+    "use_kernels",
+    "kernel_config",
+    "gguf",
+    "name_or_path",
+)
 
 
 def check_the_extra() -> None:
-    if missing := [name for name in ("transformers", "PIL") if not find_spec(name)]:
+    if missing := [name for name in ("sentence_transformers", "transformers", "PIL") if not find_spec(name)]:
         raise InputError(f"an encoder needs {' and '.join(missing)}; install manyheads with its [encoders] extra.")
 
 
@@ -38,27 +49,38 @@ def model_folder(name: str) -> Path:
         ) from error
 
 
-def load_network(folder: Path) -> Any:
-    from transformers import CONFIG_MAPPING, AutoModel
+@contextmanager
+def harmless_copy(folder: Path) -> Iterator[Path]:
+    """Only its weights, its vocabulary and its configs, less whatever in those could name code."""
+    from transformers import CONFIG_MAPPING
 
-    described = _without_code(read_json(folder / "config.json"))
-    if (kind := described.get("model_type")) not in CONFIG_MAPPING:
-        raise InputError(
-            f"{folder} holds no model that transformers has built in (its model_type is {kind!r}), "
-            "and a model's own code is never run. Choose another encoder."
-        )
-    if (folder / "adapter_config.json").exists() or not any(folder.glob("model*.safetensors")):
+    if (folder / "adapter_config.json").exists() or not any(folder.glob("**/model*.safetensors")):
         raise InputError(
             f"{folder} needs whole weights in model.safetensors, since nothing is unpickled. "
             "Merge any adapter, and save the model again with save_pretrained."
         )
-    options = {"dtype": torch.float32, "use_safetensors": True, "output_loading_info": True, **LOCAL}
-    network, loaded = AutoModel.from_pretrained(folder, config=CONFIG_MAPPING[kind].from_dict(described), **options)
-    if missing := sorted(name for name in loaded["missing_keys"] if not name.startswith("pooler.")):
-        raise InputError(f"{folder} lacks the weights {listed(missing, 3)}. Choose another encoder.")
-    if loaded["missing_keys"]:  # a checkpoint of a classifier has no pooler, and a random one must not stand in
-        network.pooler = None
-    return network
+    if (kind := read_json(folder / "config.json").get("model_type", "bert")) not in CONFIG_MAPPING:
+        raise InputError(
+            f"{folder} holds no model that transformers has built in (its model_type is {kind!r}), "
+            "and a model's own code is never run. Choose another encoder."
+        )
+    with TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
+        for file in files_of(folder):
+            (copy := Path(temporary, file.relative_to(folder))).parent.mkdir(parents=True, exist_ok=True)
+            if file.match("*config*.json"):
+                copy.write_text(json.dumps(_without_code(read_json(file))), encoding="utf-8")
+            else:
+                (shutil.copyfile if os.name == "nt" else os.symlink)(file.resolve(), copy)
+        yield Path(temporary)
+
+
+def files_of(folder: Path) -> list[Path]:
+    """Its own and its modules', but not those of a trainer's checkpoints."""
+    paths = {"", *(str(module.get("path")) for module in read_json(folder / "modules.json"))}
+    folders = [one for one in (folder, *folder.iterdir()) if one.is_dir() and (one == folder or one.name in paths)]
+    return sorted(
+        file for one in folders for file in one.iterdir() if any(map(file.match, _WANTED)) and file.name[0] != "."
+    )
 
 
 def read_json(path: Path) -> Any:

@@ -1,105 +1,122 @@
-"""A pretrained encoder of texts."""
+"""A pretrained encoder of texts. sentence-transformers decides what its vectors are."""
 
 import hashlib
+import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from manyheads.encoders.base import Pretrained
-from manyheads.encoders.networks import LOCAL, load_network
-from manyheads.encoders.pooling import Recipe
+from manyheads.encoders.networks import LOCAL, read_json
 from manyheads.errors import InputError
 
-_TOKENIZER = "tokenizer.json"
 _CPU_TOKENS, _GPU_TOKENS = 2**10, 2**14  # in a batch
-_LETTERS_PER_TOKEN = 100  # far more than any has, so that the rest of a huge text need not be tokenised
-_MOST_TOKENS = 8192
+_LETTERS_PER_TOKEN, _BATCHES_AT_ONCE = 4, 8
+_MOST_TOKENS = 8192  # for a model that states no limit
 
 
 class TextEncoder(Pretrained):
-    """An item is an array of token ids."""
-
     kind = "text"
 
-    def __init__(self, network: Any, name: str, tokenizer: Any, recipe: Recipe) -> None:
-        super().__init__(network, name)
-        self.tokenizer, self.recipe = tokenizer, recipe
-        tokenizer.no_padding()
-        tokenizer.enable_truncation(recipe.max_tokens, direction=(tokenizer.truncation or {}).get("direction", "right"))
-        (prompt,) = self._encodings([""])
-        self._unpooled_tokens = 0
-        if recipe.prompt and not recipe.pools_the_prompt:  # a closing special token is not the prompt's
-            self._unpooled_tokens = len(prompt.ids) - prompt.special_tokens_mask[-1]
-
     @classmethod
-    def published(cls, folder: Path, name: str) -> "TextEncoder":
-        from transformers import AutoTokenizer
+    def opened(cls, folder: Path, name: str, recipe: dict[str, Any] | None = None) -> "TextEncoder":
+        """`folder` is a copy that may be changed. Format 2 kept a `recipe` in place of the library's files."""
+        from sentence_transformers import SentenceTransformer
 
-        network = load_network(folder)
-        tokenizer = AutoTokenizer.from_pretrained(folder, config=network.config, **LOCAL)
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # which is what transformers makes up for want of files
-            raise InputError(f"{folder} has no tokenizer. Save the model's own there, with tokenizer.save_pretrained.")
-        positions = getattr(network.config, "max_position_embeddings", -1)
-        longest = min(tokenizer.model_max_length, positions if positions > 0 else _MOST_TOKENS, _MOST_TOKENS)
-        return cls(network, name, tokenizer.backend_tokenizer, Recipe.of(folder, network.config, longest))
+        if recipe:
+            _write_format_2(folder, **recipe)
+        options = {"model_kwargs": {"dtype": torch.float32, "use_safetensors": True}, **LOCAL}
+        network: Any = SentenceTransformer(str(folder), device="cpu", **options)
+        if hasattr(tokenizer := network.tokenizer, "all_special_ids"):  # as all but a table of static vectors have
+            if len(tokenizer) <= len(tokenizer.all_special_ids):  # which transformers makes up for want of files
+                raise InputError(f"{name} has no tokenizer. Save the model's own there, with save_pretrained.")
+            tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+            network.max_seq_length = min(network.max_seq_length, _positions(network))
+        return cls(network, name)
 
-    @classmethod
-    def saved(cls, folder: Path, name: str, recipe: dict[str, Any]) -> "TextEncoder":
-        from tokenizers import Tokenizer
+    @property
+    def max_tokens(self) -> int:
+        return self.network.max_seq_length
 
-        return cls(load_network(folder), name, Tokenizer.from_file(str(folder / _TOKENIZER)), Recipe(**recipe))
+    def are_too_long(self, texts: list[str]) -> list[bool]:
+        prompt, most = self._prompt or "", self.max_tokens
+        return [
+            len((prompt + text).encode()) + 2 > most
+            and len(self.network.tokenizer(prompt + text, truncation=True, max_length=most + 1).input_ids) > most
+            for text in texts
+        ]
 
     def save(self, folder: Path) -> None:
-        super().save(folder)
-        self.tokenizer.save(str(folder / _TOKENIZER), pretty=False)
+        self.network.save(str(folder), create_model_card=False)
 
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {"recipe": asdict(self.recipe)}
+    def batch(self, items: Sequence[str]) -> dict[str, Any]:
+        return dict(self.network.preprocess(list(items), prompt=self._prompt))
 
-    def tokens(self, texts: Sequence[str]) -> tuple[list[np.ndarray], list[bool]]:
-        """The item of each text, and whether it was cut short."""
-        encodings = self._encodings(texts)
-        return [np.array(one.ids, dtype=np.int32) for one in encodings], [bool(one.overflowing) for one in encodings]
+    def pooled(self, batch: dict[str, Any]) -> Tensor:
+        return self.network(dict(batch))["sentence_embedding"][:, : self.network.truncate_dim]
 
-    def pooled(self, batch: dict[str, Tensor]) -> Tensor:
-        network = self.network.get_encoder() if self.network.config.is_encoder_decoder else self.network
-        is_counted = batch["attention_mask"].bool()
-        is_counted[:, : self._unpooled_tokens] = False
-        return self.recipe.pooled(network(**batch).last_hidden_state, is_counted)
-
-    def batch(self, items: Sequence[np.ndarray]) -> dict[str, Tensor]:
-        lengths = torch.tensor([len(item) for item in items])
-        mask = torch.arange(max(1, int(lengths.max()))) < lengths[:, None]
-        ids = torch.full(mask.shape, getattr(self.network.config, "pad_token_id", None) or 0)
-        ids[mask] = torch.from_numpy(np.concatenate(items)).long()
-        return {"input_ids": ids, "attention_mask": mask.long()}
-
-    def batches(self, items: Sequence[np.ndarray]) -> Iterator[list[int]]:
-        """Texts of like length need little padding. The longest come first, so that a lack of memory shows at once."""
-        order, start = sorted(range(len(items)), key=lambda place: -len(items[place])), 0
+    def encoded(self, items: Sequence[str]) -> Iterator[tuple[Sequence[int], Tensor]]:
+        """A batch is as large as its texts are short. The longest go first, so a lack of memory shows at once."""
+        order = sorted(range(len(items)), key=lambda place: -len(items[place]))
         tokens = _CPU_TOKENS if self.device.type == "cpu" else _GPU_TOKENS
-        while start < len(order):
-            count = max(1, tokens // max(1, len(items[order[start]])))
-            yield order[start : start + count]
-            start += count
+        while order:
+            size = max(1, int(tokens // min(self.max_tokens, 2 + len(items[order[0]]) / _LETTERS_PER_TOKEN)))
+            places, order = order[: _BATCHES_AT_ONCE * size], order[_BATCHES_AT_ONCE * size :]
+            texts = [items[place] for place in places]
+            yield places, self.network.encode(texts, batch_size=size, convert_to_tensor=True, show_progress_bar=False)
 
-    def key(self, item: np.ndarray) -> bytes:
-        return hashlib.sha256(item.tobytes()).digest()
+    def key(self, item: str) -> bytes:
+        return hashlib.sha256(item.encode()).digest()
 
-    def example(self) -> dict[str, Tensor]:
-        return self.batch(self.tokens(["a text"])[0])
+    def example(self) -> dict[str, Any]:
+        return self.batch(["a text"])
 
-    def preparation(self) -> Any:
-        """The tokenizer has no part in it, since the key is of its tokens."""
-        return [asdict(self.recipe), self._unpooled_tokens]
+    @property
+    def _prompt(self) -> str | None:
+        return self.network.prompts.get(self.network.default_prompt_name)
 
-    def _encodings(self, texts: Sequence[str]) -> list[Any]:
-        prompted = [self.recipe.prompt + text[: _LETTERS_PER_TOKEN * self.recipe.max_tokens] for text in texts]
-        return self.tokenizer.encode_batch_fast(
-            [text.lower() for text in prompted] if self.recipe.lower_case else prompted
-        )
+
+def _positions(network: Any) -> int:
+    """RoBERTa's positions start after its padding, so it has two fewer than its config says."""
+    for name, table in network.named_modules():
+        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            return table.num_embeddings - table.padding_idx - 1
+    return network.max_seq_length if network.max_seq_length < 2**30 else _MOST_TOKENS
+
+
+def _write_format_2(
+    folder: Path,
+    modes: list[str],
+    normalize: bool,
+    prompt: str,
+    pools_the_prompt: bool,
+    lower_case: bool,
+    max_tokens: int,
+) -> None:
+    config, tokenizer = read_json(folder / "config.json"), read_json(folder / "tokenizer.json")
+    kinds = ["Transformer", "Pooling", *["Normalize"] * normalize]
+    width = next(config[name] for name in ("hidden_size", "dim", "d_model", "n_embd") if name in config)
+    files = {
+        "modules": [
+            {
+                "name": kind,
+                "path": "" if kind == "Transformer" else kind,
+                "type": f"sentence_transformers.models.{kind}",
+            }
+            for kind in kinds
+        ],
+        "Pooling/config": {"embedding_dimension": width, "pooling_mode": modes, "include_prompt": pools_the_prompt},
+        "sentence_bert_config": {"max_seq_length": max_tokens, "do_lower_case": lower_case},
+        "config_sentence_transformers": {"prompts": {"own": prompt}, "default_prompt_name": "own" if prompt else None},
+        "tokenizer_config": {
+            "tokenizer_class": "TokenizersBackend",
+            "pad_token": tokenizer["added_tokens"][0]["content"],
+            "truncation_side": tokenizer["truncation"]["direction"].lower(),
+        },
+    }
+    (folder / "Pooling").mkdir()
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content), encoding="utf-8")

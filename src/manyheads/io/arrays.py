@@ -22,12 +22,18 @@ _BATCH_LINES = 2**13
 _ALWAYS_READ_WIDTH, _WIDTH_PER_ENTRY = 2**22 + 1, 10
 
 
+def read_features(path: Path) -> Any:
+    """A .npy file is memory-mapped."""
+    if format_of(path) != "npy":
+        return read_arrays(path, ["features"])["features"]
+    with reading(path, "a .npy file"):
+        return np.lib.format.open_memmap(path, mode="r")
+
+
 def read_arrays(path: Path, required: list[str]) -> dict[str, Any]:
-    """The `required` arrays, and "classes" if it is there. A .npy file is memory-mapped, and holds the features."""
+    """Of an archive: the `required` arrays, and "classes" if it is there."""
     kind = format_of(path)
     with reading(path, f"a .{kind} file", SafetensorError):
-        if kind == "npy":
-            return {"features": np.lib.format.open_memmap(path, mode="r")}
         if kind == "npz":
             with zipfile.ZipFile(path) as archive:
                 names = _present(path, [name.removesuffix(".npy") for name in archive.namelist()], required)
@@ -58,12 +64,10 @@ def from_first_index(features: Any, first_index: int, width: int, path: Path) ->
     return features[:, first_index:]
 
 
-def feature_batches(path: Path, width: int, libsvm_first_index: int) -> Iterator[Any]:
+def feature_batches(path: Path, width: int) -> Iterator[Any]:
     kind = format_of(path)
-    with reading(path, f"a {kind} file", SafetensorError, OverflowError):
-        if kind == "libsvm":
-            yield from (features for features, _ in libsvm_batches(path, width, libsvm_first_index))
-        elif kind == "npy":
+    with reading(path, f"a {kind} file", SafetensorError):
+        if kind == "npy":
             with path.open("rb") as stream:
                 yield from _npy_batches(stream, path)
         elif kind == "npz":

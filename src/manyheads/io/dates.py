@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from manyheads.errors import InputError
-from manyheads.io.cells import Parsed, flags, is_text, matches, spellings, text_of
-from manyheads.io.table import Column
+from manyheads.io.cells import as_array, is_text, matches, spellings, text_of
+from manyheads.io.table import Column, Quantities
 
 _YEAR_FIRST = r"^(\d{4})[-/.年](\d{1,2})[-/.月](\d{1,2})日?"
 _YEAR_LAST = r"^(?P<first>\d{1,2})(?P<mark>[-/]|\. ?)(?P<second>\d{1,2})(?:[-/]|\. ?)(?P<year>\d{4})\b"
@@ -19,7 +19,7 @@ _TIME_ALONE = r"(?i)^([01]?\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d+)?)?( ?[ap]m)?$"
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _SPELLED_OUT = rf"(?i)^([a-z]+,? )?(\d{{1,2}}\w*[ .-]+{_MONTH}|{_MONTH}\.? \d{{1,2}}\w*)[ ,.-]+\d{{2,4}}\b"
 _SERIAL, _SERIAL_OF_1970 = r"^[1-7]\d{4}(\.\d+)?$", 25569
-_DURATION = r"^-?\d+ days?(,? \+?\d+:\d\d:\d\d(\.\d+)?)?$"
+_DURATION = r"^-?\d+ days?(,? \+?\d+:\d\d:\d\d(\.\d+)?)?$|^\d+:\d\d:\d\d"
 _ZONES = {
     "-08": "PST",
     "-07": "PDT|MST",
@@ -37,17 +37,13 @@ _ZONES = {
 DAY_FIRST, MONTH_FIRST = "day-first", "month-first"
 
 
-def is_typed_as_dates(cells: Any) -> bool:
-    return pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type)
-
-
-def read_dates(column: Column, order: str | None) -> Parsed:
-    """It stops at a date that has no reading in this `order`, or two readings if there is none."""
-    if is_typed_as_dates(column.cells):
-        return Parsed(_days(pd.to_datetime(column.cells.to_pandas(), utc=True)), np.zeros(len(column), dtype=bool))
+def read_dates(column: Column, order: str | None) -> Quantities:
+    if pa.types.is_timestamp(column.cells.type) or pa.types.is_date(column.cells.type):
+        days = _days(pd.to_datetime(column.cells.to_pandas(), utc=True))
+        return Quantities("date", days, np.zeros(len(column), dtype=bool))
     text, indices = spellings(column)
-    check_order(column, order)
-    dated = year_first(text, order)
+    turned_round = r"\4-\3-\1" if order == DAY_FIRST else r"\4-\1-\3"
+    dated = pc.replace_substring_regex(_with_centuries(text), _YEAR_LAST, turned_round)
     for form, plain in ((_MONTH_ALONE, r"\1-\2-01"), (_TIME_ALONE, r"1970-01-01 \0"), (_YEAR_FIRST, r"\1-\2-\3")):
         dated = pc.replace_substring_regex(dated, form, plain)
     for offset, zones in _ZONES.items() if matches(dated, " [A-Z]{3,4}$").any() else ():
@@ -60,22 +56,11 @@ def read_dates(column: Column, order: str | None) -> Parsed:
             days[todo] = _days(pd.to_datetime(cells, format=date_format, utc=True, errors="coerce"))
     serial = matches(text, _SERIAL)  # a spreadsheet's own count of days
     days[serial] = text.filter(serial).cast(pa.float64()).to_numpy() - _SERIAL_OF_1970
-    return _parsed(days, text, indices)
-
-
-def year_first(text: Any, order: str | None) -> Any:
-    """Dates that end in their year are turned round. Other cells stay."""
-    return pc.replace_substring_regex(
-        _with_centuries(text), _YEAR_LAST, r"\4-\3-\1" if order == DAY_FIRST else r"\4-\1-\3"
-    )
-
-
-def has_year_last(text: Any) -> bool:
-    return bool(matches(_with_centuries(text), _YEAR_LAST).any())
+    return _of_each_cell("date", days, text, indices)._replace(spelling=order)
 
 
 def shown_order(column: Column, usual: str | None = None) -> str | None:
-    """Of day and month: as the column's own cells show, or else the `usual` one. Dates with points are day-first."""
+    """Of day and month: as a day above 12 shows, as the user says, day-first for dates with points, or as `usual`."""
     if not is_text(column.cells):
         return usual
     text = spellings(column)[0]
@@ -85,24 +70,26 @@ def shown_order(column: Column, usual: str | None = None) -> str | None:
     first, second = _first_and_second(dated)
     if votes := int((first > 12).sum() - (second > 12).sum()):
         return DAY_FIRST if votes > 0 else MONTH_FIRST
-    return DAY_FIRST if matches(dated, r"^\d{1,2}\. ?\d{1,2}\. ?\d{4}").any() else usual
+    have_points = matches(dated, r"^\d{1,2}\. ?\d{1,2}\. ?\d{4}").any()
+    return column.source.options.dates or (DAY_FIRST if have_points else usual)
 
 
-def read_durations(column: Column, has_days: bool) -> Parsed:
-    """Text is read as pandas and Python write it. Unless it `has_days`, it may be a time such as 02:30:00 too."""
+def read_durations(column: Column) -> Quantities:
+    """Text is read as pandas and Python write it."""
     if pa.types.is_duration(column.cells.type):
-        return Parsed(column.cells.to_pandas().dt.total_seconds().to_numpy(float), np.zeros(len(column), dtype=bool))
+        seconds = column.cells.to_pandas().dt.total_seconds().to_numpy(float)
+        return Quantities("duration", seconds, np.zeros(len(column), dtype=bool))
     text, indices = spellings(column)
-    seconds, todo = np.full(len(text), np.nan), matches(text, _DURATION if has_days else rf"{_DURATION}|^\d+:\d\d:\d\d")
+    seconds, todo = np.full(len(text), np.nan), matches(text, _DURATION)
     if todo.any():
         seconds[todo] = pd.to_timedelta(text.filter(todo).to_pandas(), errors="coerce").dt.total_seconds()
-    return _parsed(seconds, text, indices)
+    return _of_each_cell("duration", seconds, text, indices)
 
 
 def _refuse_a_short_year_that_may_come_first(column: Column, text: Any) -> None:
     """24-11-30 reads from either end. Years vary less than days, so it is in doubt if the last part varies more."""
     found = pc.extract_regex(text, r"^(?P<first>\d\d)[-/.](?P<month>\d\d)[-/.](?P<last>\d\d)\b").drop_null()
-    first, month, last = (flags(pc.struct_field(found, place).cast(pa.int64())) for place in range(3))
+    first, month, last = (as_array(pc.struct_field(found, place).cast(pa.int64())) for place in range(3))
     if 2 * len(found) > len(text) and month.max() <= 12 and last.max() <= 31 and len({*last}) > len({*first}):
         what = f"could have the year first or last. Write dates as 2024-01-31, or give {column.source.key('dates')}."
         raise InputError(column.complaint(matches(text_of(column), r"^\d\d[-/.]"), what))
@@ -116,24 +103,29 @@ def _with_centuries(text: Any) -> Any:
 def _first_and_second(dated: Any) -> tuple[np.ndarray, np.ndarray]:
     """The two numbers before a year that comes last; 0 in any other cell."""
     parts = pc.extract_regex(dated, _YEAR_LAST)
-    first, second = (flags(pc.struct_field(parts, name).cast(pa.int64()).fill_null(0)) for name in ("first", "second"))
+    first, second = (
+        as_array(pc.struct_field(parts, name).cast(pa.int64()).fill_null(0)) for name in ("first", "second")
+    )
     is_date = np.minimum(first, second) <= 12
     return np.where(is_date, first, 0), np.where(is_date, second, 0)
 
 
 def check_order(column: Column, order: str | None) -> None:
+    """Stop at a date that has no reading in this `order`, or two readings if there is none."""
+    if not is_text(column.cells):
+        return
     text, indices = spellings(column)
     first, second = (part[indices] for part in _first_and_second(_with_centuries(text)))
-    key = column.source.key("dates")
+    key = column.source.key
     wrong = first != second if order is None else (second if order == DAY_FIRST else first) > 12
     if wrong.any():
         what = f"is not {order}, as the other dates are" if order else "could have the day or the month first"
-        remedy = f"Write dates as 2024-01-31, or give {key}={DAY_FIRST} or {key}={MONTH_FIRST}."
+        remedy = f"Write dates as 2024-01-31, or give {key('dates', DAY_FIRST)} or {key('dates', MONTH_FIRST)}."
         raise InputError(column.complaint(wrong, f"{what}. {remedy}"))
 
 
-def _parsed(values: np.ndarray, text: Any, indices: np.ndarray) -> Parsed:
-    return Parsed(values[indices], (np.isnan(values) & flags(pc.not_equal(text, "")))[indices])
+def _of_each_cell(kind: str, values: np.ndarray, text: Any, indices: np.ndarray) -> Quantities:
+    return Quantities(kind, values[indices], (np.isnan(values) & as_array(pc.not_equal(text, "")))[indices])
 
 
 def _days(moments: Any) -> np.ndarray:

@@ -1,4 +1,7 @@
-"""Text with separated cells: its encoding, its separator, and its rows in batches."""
+"""Text with separated cells: its encoding, its separator, and its rows in batches.
+
+Only what cannot be data is passed over: titles, blank lines and comments.
+"""
 
 import codecs
 import csv
@@ -8,6 +11,7 @@ from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from statistics import mode
+from typing import Any, NamedTuple
 
 import chardet
 import numpy as np
@@ -16,8 +20,7 @@ import pyarrow.compute as pc
 
 from manyheads.errors import InputError, listed
 from manyheads.io.formats import open_bytes
-from manyheads.io.grid import Rows, batch_rows, tables_of
-from manyheads.io.header import HEADER_WITHIN, names_held
+from manyheads.io.header import HEADER_WITHIN, filled, find_header, names_held
 from manyheads.io.table import Source, Table
 
 _SEPARATORS = ",;\t| "
@@ -25,6 +28,16 @@ _SAMPLE_BYTES, _DETECTED_BYTES = 2**22, 2**16
 _SAMPLE_LETTERS, _FEWEST_SAMPLE_LINES = 2**19, 5
 _LONGEST_LINE = 2**24
 _SAME_WIDTH = 0.8  # the share of the first rows that a separator must cut into equally many cells
+BATCH_CELLS, FEWEST_BATCH_ROWS = 2**19, 256
+
+
+class Rows(NamedTuple):
+    cells: Any  # a pyarrow array with a list of texts for each row
+    lines: np.ndarray
+
+
+def batch_rows(width: int) -> int:
+    return max(FEWEST_BATCH_ROWS, BATCH_CELLS // max(1, width))
 
 
 def read_delimited(path: Path, source: Source, required: Sequence[str], usual: str | None) -> Iterator[Table]:
@@ -38,7 +51,15 @@ def read_delimited(path: Path, source: Source, required: Sequence[str], usual: s
     separator = source.options.separator or _separator(top, source, required, usual)
     size = batch_rows(max((line.count(separator) for line in top), default=0) + 1)
     source = replace(source, unit="line", separator=separator)
-    return tables_of(_batches(chain(top, lines), separator, size, source), source, required)
+    batches, start = _batches(chain(top, lines), separator, size, source), 0
+    if (first := next(batches, None)) is None:
+        raise InputError(f"{source.name} is empty.")
+    header = find_header(zip(first.lines, (cells.as_py() for cells in first.cells), strict=True), required, source)
+    for rows in chain([first], batches):
+        is_data = (rows.lines > header.line) & ~_repeats(rows, header.repeatable)
+        table = _table(Rows(rows.cells.filter(is_data), rows.lines[is_data]), header.source, header.names, start)
+        start += len(table)
+        yield table
 
 
 def _encoding(path: Path, source: Source) -> str:
@@ -62,7 +83,7 @@ def _lines(path: Path, encoding: str, source: Source) -> Iterator[str]:
             try:
                 line.encode()
             except UnicodeEncodeError:
-                remedy = f"Give the file's encoding, as in {source.key('encoding')}=cp1252."
+                remedy = f"Give the file's encoding, as in {source.key('encoding', 'cp1252')}."
                 raise InputError(f"{path}, line {number} is not {encoding} text. {remedy}") from None
             yield line
 
@@ -125,10 +146,39 @@ def _parsed(batch: list[str], later: Iterator[str], separator: str, first: int, 
     if fault:
         remedy = 'Close it, or double it as "".'
         raise InputError(f"{source.name}, line {first + start}: a quote is out of place ({fault}). {remedy}")
-    return Rows.of(rows, numbers)
+    return Rows(pa.array(rows, pa.list_(pa.string())), np.array(numbers, dtype=np.int64))
 
 
 def _has_stray_quotes(batch: list[str]) -> bool:
     """TSV is often written with no quoting. Its quotes are mere text if each line that has one is a whole row."""
     tabs = mode(line.count("\t") for line in batch)
     return tabs > 0 and all(line.count("\t") == tabs for line in batch if '"' in line)
+
+
+def _repeats(rows: Rows, header: list[str]) -> np.ndarray:
+    """Where the header stands again, as in files that were pasted together."""
+    repeats = np.zeros(len(rows.lines), dtype=bool)
+    if header:
+        same_start = pc.equal(pc.list_element(rows.cells, 0), header[0]).to_numpy(zero_copy_only=False)
+        for row in np.flatnonzero(same_start):
+            repeats[row] = rows.cells[row].as_py() == header
+    return repeats
+
+
+def _table(rows: Rows, source: Source, names: list[str], start: int) -> Table:
+    width, starts = len(names), rows.cells.offsets.to_numpy()
+    lengths, beyond = np.diff(starts), pc.list_slice(rows.cells, width)
+    is_filled = pc.not_equal(pc.utf8_trim_whitespace(beyond.flatten()), "")
+    too_long = pc.list_parent_indices(beyond).filter(is_filled).to_numpy()
+    is_whole = lengths >= width
+    columns = [rows.cells.values.take(starts[:-1][is_whole] + index) for index in range(width)]
+    comment_marks = ("```",) if pc.any(pc.starts_with(columns[0], "#")).as_py() else ("```", "#")
+    for row in np.union1d(np.flatnonzero(lengths < width), too_long):
+        cells = rows.cells[row].as_py()
+        if len(cells) > width or (filled(cells) and not cells[0].startswith(comment_marks)):
+            raise InputError(
+                f"{source.name}, {source.unit} {rows.lines[row]} has {len(cells)} cells, but the table has {width} "
+                "columns. Put quotes around a cell that holds the separator, name every column, and remove any line "
+                "that is cut short or is not data."
+            )
+    return Table(source, names, columns, rows.lines[is_whole], start + np.arange(is_whole.sum()))

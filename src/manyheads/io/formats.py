@@ -34,7 +34,7 @@ _UNREAD_TEXT = {"ARFF": rb"(?im)^@(relation|attribute)\s", "fastText": rb"\A(\xe
 
 
 def existing_file(name: str) -> Path:
-    """Or a folder, which is read as images."""
+    """Or a folder, of images or of Parquet files."""
     path = Path(name).expanduser()
     if not os.path.exists(path):
         raise InputError(f"there is no file {path!s:.200}.")
@@ -51,9 +51,10 @@ def is_table_name(name: str | os.PathLike[str]) -> bool:
 def format_of(path: Path) -> str:
     """By the extension. Text with none that we know is LIBSVM if it looks so, and otherwise a table."""
     if path.is_dir():
-        return "images"
+        suffixes = {Path(name).suffix.lower() for _, _, names in os.walk(path) for name in names}
+        return "Parquet" if suffixes & {*_FORMATS["Parquet"]} and not suffixes & {*IMAGE_SUFFIXES} else "images"
     suffix = (path.with_suffix("") if path.suffix.lower() in _OPENERS else path).suffix.lower()
-    known = next((name for name, suffixes in _FORMATS.items() if suffix in suffixes), None)
+    known = next((name for name, own in _FORMATS.items() if suffix in own), None)
     remedy = "Save it as CSV, JSON Lines (.jsonl), Parquet, xlsx, npz, npy or safetensors."
     if known == "unread":
         raise InputError(f"{path}: {suffix} files are not read. {remedy}")

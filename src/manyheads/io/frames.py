@@ -1,10 +1,12 @@
-"""Tables whose columns have types: DataFrames, Parquet and JSON Lines."""
+"""Tables that come with types: frames in memory, Parquet and JSON Lines."""
 
 import io
 import json
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -14,67 +16,102 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from manyheads.errors import InputError
+from manyheads.io.delimited import batch_rows
 from manyheads.io.formats import open_bytes
-from manyheads.io.grid import batch_rows
-from manyheads.io.table import Column, Source, Table
+from manyheads.io.table import MIXED, Column, Source, Table
 
 _MOST_PARQUET_ROWS = 8192  # in a batch, since a cell may hold a long vector
 
 
-def as_frame(rows: Any) -> pd.DataFrame:
-    """From a DataFrame of any library, a dict of columns, a list of dicts, one row, or an array."""
+class FrameCells(Sequence[Any]):
+    """A DataFrame's columns, each given to Arrow only when it is asked for, since that is slow for thousands."""
+
+    def __init__(self, frame: pd.DataFrame) -> None:
+        self.frame = frame
+        self._converted: dict[int, Any] = {}
+
+    def __len__(self) -> int:
+        return self.frame.shape[1]
+
+    def __getitem__(self, place: Any) -> Any:
+        if place not in self._converted:
+            self._converted[place] = _arrow_cells(self.frame.iloc[:, place])
+        return self._converted[place]
+
+    @cached_property
+    def are_numbers(self) -> np.ndarray:
+        return np.array([isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in self.frame.dtypes], dtype=bool)
+
+
+def is_frame(rows: Any) -> bool:
+    if hasattr(rows, "collect_schema") or isinstance(rows, dict):  # the first is polars', lazy or not
+        return True
+    if isinstance(rows, list):
+        return bool(rows) and isinstance(rows[0], dict)
+    speaks_arrow = hasattr(rows, "__arrow_c_stream__") or hasattr(rows, "to_pandas")
+    return isinstance(rows, pd.DataFrame) or (speaks_arrow and not is_column(rows))
+
+
+def is_column(values: Any) -> bool:
+    """Whether it is a Series of any library, or another array of one dimension."""
+    return len(getattr(values, "shape", ())) == 1 or isinstance(values, pa.Array | pa.ChunkedArray)
+
+
+def frame_table(rows: Any, source: Source) -> Table:
+    """From a frame of any library, a dict of columns, a list of dicts, one row, or an array."""
     if isinstance(rows, pd.Series) or (isinstance(rows, dict) and not any(map(np.ndim, rows.values()))):
         rows = [dict(rows)]
-    return rows.to_pandas() if hasattr(rows, "to_pandas") else pd.DataFrame(rows)
-
-
-def frame_table(frame: pd.DataFrame, source: Source) -> Table:
-    """An index that has a name is a column, as it is once the frame is saved."""
-    frame = frame.reset_index([name for name in frame.index.names if name is not None and name not in frame])
-    names, cells = [str(name).strip() for name in frame.columns], [arrow_cells(series) for _, series in frame.items()]
-    return Table(replace(source, is_typed=True), names, cells, np.arange(len(frame)))
+    rows = rows.collect() if hasattr(rows, "collect_schema") and hasattr(rows, "collect") else rows
+    if hasattr(rows, "__arrow_c_stream__") and not isinstance(rows, pd.DataFrame):
+        arrow = pa.table(rows)
+        return _arrow_table(arrow, arrow.schema, source, 0)
+    frame = rows.to_pandas() if hasattr(rows, "to_pandas") else pd.DataFrame(rows)
+    index, levels = frame.index, [name for name in frame.index.names if name is not None and name not in frame]
+    frame = frame.reset_index(levels) if levels else frame
+    names = [str(name).strip() for name in frame.columns.tolist()]
+    source = replace(source, index_names=tuple(names[: len(levels)]))
+    return replace(Table.numbered(source, names, FrameCells(frame), np.arange(len(frame))), index=index)
 
 
 def given_columns(values: Any, name: str) -> list[Column]:
-    """Labels, weights or groups that are given apart from their rows: one column, or a DataFrame of several.
+    """Labels, weights or groups that are given apart from their rows: one column, or a frame of several.
     The rows of a matrix become lists."""
     if isinstance(values, Iterator | Mapping | Set) or not np.iterable(values):
         raise InputError(f"{name} is {values!r:.60}; give a list or an array with one value for each row.")
-    if not isinstance(values, pd.DataFrame | pd.Series | list):
-        values = _as_array(values)
-        values = values.ravel() if values.size == len(values) else list(values)
-    frame = values if isinstance(values, pd.DataFrame) else pd.Series(values).to_frame(name)
-    table = frame_table(frame.reset_index(drop=True), Source("the input"))
-    return [table.column(index) for index in range(len(table.names))]
+    if isinstance(values, list | tuple | pd.Series):
+        values = pd.Series(values if isinstance(values, pd.Series) else list(values)).to_frame(name)
+    elif hasattr(values, "__arrow_c_stream__") and is_column(values):
+        values = pa.table({name: pa.chunked_array(values)})
+    elif not is_frame(values):
+        values = _array_as_frame(values, name)
+    table = frame_table(
+        values.reset_index(drop=True) if isinstance(values, pd.DataFrame) else values, Source("the input")
+    )
+    return [table.column(place) for place in range(len(table.names))]
 
 
-def arrow_cells(series: pd.Series) -> Any:
-    """Whatever Arrow has no plain type for, such as periods, or numbers beside words, is taken as pandas spells it."""
-    try:
-        cells = pa.array(series, from_pandas=True)
-        cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
-        if not _is_extension(cells.type):
-            return cells
-    except (pa.ArrowException, TypeError, OverflowError):
-        pass
-    return pa.array(series.astype(str).to_numpy(object), pa.string(), mask=series.isna().to_numpy())
+def cells_of(values: Sequence[Any]) -> Any:
+    """Python's values, with None for those that are missing."""
+    kinds = set(map(type, values)) - {type(None)}
+    if len(kinds) < 2 or kinds == {int, float}:
+        with suppress(pa.ArrowException, TypeError, OverflowError):
+            if not isinstance((cells := pa.array(values)).type, pa.BaseExtensionType):
+                return cells
+    texts = pa.array([None if value is None else str(value) for value in values], pa.string())
+    numbers = pa.array([float(value) if isinstance(value, Real) else None for value in values], pa.float64())
+    return pa.StructArray.from_arrays([texts, numbers], fields=list(MIXED))
 
 
 def read_parquet(path: Path, source: Source) -> Iterator[Table]:
+    """A file, or a folder of them whose folders may be named column=value."""
     pa.array(pd.Series([], dtype="period[D]"))  # after which Arrow knows pandas' own types in a file
-    with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
-        schema, start = file.schema_arrow, 0
-        # Parquet keeps categories of numbers as plain numbers, and only pandas' own note says what they were.
-        noted = (schema.pandas_metadata or {}).get("columns", [])
-        categorical = {column["field_name"] for column in noted if column["pandas_type"] == "categorical"}
-        size, empty = min(_MOST_PARQUET_ROWS, batch_rows(len(schema))), pa.RecordBatch.from_pylist([], schema)
-        for batch in file.iter_batches(size, use_threads=False) if file.metadata.num_rows else [empty]:
-            cells = [
-                _plain(column, name in categorical) for name, column in zip(schema.names, batch.columns, strict=True)
-            ]
-            names = [name.strip() for name in schema.names]
-            yield Table(replace(source, is_typed=True), names, cells, np.arange(start, start + len(batch)))
-            start += len(batch)
+    schema = pq.ParquetDataset(path).schema if path.is_dir() else pq.read_schema(path)
+    size, start = min(_MOST_PARQUET_ROWS, batch_rows(len(schema))), 0
+    for batch in _parquet_batches(path, size):
+        yield _arrow_table(batch, schema, source, start)
+        start += len(batch)
+    if not start:
+        yield _arrow_table(schema.empty_table(), schema, source, 0)
 
 
 def read_json_lines(path: Path, source: Source) -> Iterator[Table]:
@@ -87,21 +124,62 @@ def read_json_lines(path: Path, source: Source) -> Iterator[Table]:
             if line.strip() and not isinstance(rows.get(number), dict):
                 raise InputError(f"{path}, line {number} is no JSON object. Give one whole object on each line.")
     table = frame_table(pd.DataFrame(rows.values(), dtype=object), replace(source, unit="line"))
-    yield replace(table, lines=np.array(list(rows), dtype=np.int64))
+    yield replace(table, lines=np.array(list(rows), dtype=np.int64), index=None)
 
 
-def _as_array(values: Any) -> np.ndarray:
+def _parquet_batches(path: Path, size: int) -> Iterator[Any]:
+    if path.is_dir():
+        dataset = pq.ParquetDataset(path)
+        for fragment in dataset.fragments:
+            yield from fragment.to_batches(dataset.schema, batch_size=size, use_threads=False)
+    else:
+        with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
+            yield from file.iter_batches(size, use_threads=False)
+
+
+def _arrow_table(rows: Any, schema: Any, source: Source, start: int) -> Table:
+    # Parquet keeps categories of numbers as plain numbers, and only pandas' own note says what they were.
+    noted = schema.pandas_metadata or {}
+    categorical = {one["field_name"] for one in noted.get("columns", []) if one["pandas_type"] == "categorical"}
+    index_names = tuple(name.strip() for name in noted.get("index_columns", []) if isinstance(name, str))
+    cells = [_plain(own, name in categorical) for name, own in zip(schema.names, rows.columns, strict=True)]
+    names, numbers = [name.strip() for name in schema.names], np.arange(start, start + len(rows))
+    return Table.numbered(replace(source, index_names=index_names), names, cells, numbers)
+
+
+def _array_as_frame(values: Any, name: str) -> Any:
     if hasattr(values, "cpu"):
-        values = values.cpu().tolist()  # since NumPy has no bfloat16
-    elif hasattr(values, "toarray"):
-        values = values.toarray()
-    array = np.asarray(values)
-    return array.astype({"S": str, "f": float}.get(array.dtype.kind, array.dtype))
+        values = values.cpu().double() if values.is_floating_point() else values.cpu()  # NumPy has no bfloat16
+    array = np.asanyarray(values.toarray() if hasattr(values, "toarray") else values)
+    array = array.astype({"S": str, "f": float}.get(array.dtype.kind, array.dtype))
+    if array.size == len(array):
+        return pd.DataFrame({name: array.ravel()})
+    return pa.table({name: pa.FixedSizeListArray.from_arrays(pa.array(array.ravel()), array[0].size)})
+
+
+def _arrow_cells(series: pd.Series) -> Any:
+    """Whatever Arrow has no plain type for, such as periods, is taken as pandas spells it."""
+    with suppress(pa.ArrowException, TypeError, OverflowError):
+        if not _is_extension((cells := pa.array(series, from_pandas=True)).type):
+            return cells
+    return cells_of(series.astype(object).where(series.notna(), None).tolist())
 
 
 def _plain(cells: Any, is_categorical: bool) -> Any:
-    cells = arrow_cells(pa.table({"": cells}).to_pandas()[""]) if _is_extension(cells.type) else cells
+    """In a type that Arrow's functions take."""
+    if _is_extension(cells.type):
+        cells = _arrow_cells(pa.table({"": cells}).to_pandas()[""])
+    if (kind := _without_views(cells.type)) != cells.type:
+        cells = cells.cast(kind)
     return cells.dictionary_encode() if is_categorical else cells
+
+
+def _without_views(kind: Any) -> Any:
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _without_views(kind.value_type))
+    if hasattr(kind, "value_type") and pa.types.is_string_view(kind.value_type):
+        return pa.large_list(pa.large_string())
+    return pa.large_string() if pa.types.is_string_view(kind) else kind
 
 
 def _is_extension(kind: Any) -> bool:

@@ -2,17 +2,29 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from statistics import median_high
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from statistics import median_high, mode
+from typing import NamedTuple
+
+import numpy as np
 
 from manyheads.errors import InputError, listed
-from manyheads.io.table import MISSING, Source, loosely
+from manyheads.io.table import MISSING, Source, Table, loosely
 
 HEADER_WITHIN = 100  # rows
+_SAMPLE_ROWS, _SAMPLE_CELLS, _FEWEST_SAMPLE_ROWS = 1000, 2**18, 5
 _MOST_COLUMNS = 50  # that are compared
 _NUMBER = re.compile(r"[-+−(]*[$€£¥]?[-+]?[.,]?\d[\d.,:/' -]*([eE][-+]?\d+)?[ %)$€]*")
 
 Cells = Sequence[str]
+
+
+class Header(NamedTuple):
+    source: Source
+    line: int  # 0 if there is none
+    names: list[str]
+    repeatable: list[str]  # its cells, if a later row that equals them can only be the header again
 
 
 def filled(cells: Cells) -> int:
@@ -34,8 +46,29 @@ def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell.strip()))
 
 
-def find_header(rows: list[Cells], required: Sequence[str], source: Source) -> tuple[int, list[str]]:
-    """The header's place among the first rows of a file, and the names of the columns."""
+def find_header(numbered_rows: Iterable[tuple[int, Cells]], required: Sequence[str], source: Source) -> Header:
+    """From the first rows of a file, each with its line."""
+    lines, rows, count = [], [], 0
+    for line, cells in numbered_rows:
+        if filled(cells):
+            lines.append(line)
+            rows.append(cells)
+            count += len(cells)
+        if len(rows) == _SAMPLE_ROWS or (count > _SAMPLE_CELLS and len(rows) >= _FEWEST_SAMPLE_ROWS):
+            break
+    if not rows:
+        raise InputError(f"{source.name} is empty.")
+    if source.options.header is False:
+        numbers = [str(place + 1) for place in range(mode(map(len, rows)))]
+        return Header(replace(source, has_header=False), 0, numbers, [])
+    if place := _place_of_header(rows, required, source):
+        source = source.noting(f"The header is {source.unit} {lines[place]}; the title above it was skipped.")
+    names = _names(rows[place], rows[place + 1 :], source)
+    Table.numbered(source, names, [], np.arange(0)).find(required)  # the better complaint, before any about the rows
+    return Header(source, lines[place], names, [] if all(map(is_number, rows[place])) else list(rows[place]))
+
+
+def _place_of_header(rows: list[Cells], required: Sequence[str], source: Source) -> int:
     body, top = _Body(rows), rows[:HEADER_WITHIN]
     held = names_held(top, required)
     # The fullest of the rows that hold the most names. A title has few cells, and a header may lack its first.
@@ -52,10 +85,10 @@ def find_header(rows: list[Cells], required: Sequence[str], source: Source) -> t
     if above or not is_certain:
         raise InputError(
             f"{source.name} seems to have no header: {listed([cell.strip() for cell in [*above, top[place]][0]])} "
-            f"could be a row of data. Give {source.key('header')}=false, which numbers the columns from 1, or "
-            f"{source.key('header')}=true if that row does name them."
+            f"could be a row of data. Give {source.key('header', False)}, which numbers the columns from 1, or "
+            f"{source.key('header', True)} if that row does name them."
         )
-    return place, _names(top[place], rows[place + 1 :], source)
+    return place
 
 
 def _names(header: Cells, below: list[Cells], source: Source) -> list[str]:

@@ -23,7 +23,9 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
 _DRAFT_SIDE = 1024  # a large JPEG is decoded at a fraction of its size, but no smaller than this
 _LONGEST_SHAPE = 20  # times the shorter side, which an encoder may scale up
 _BATCH_ROWS = 1024
-_NAMES_OF_SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
+_SPLITS = {"test", "testing", "val", "validation"}
+_SPLITS_OR_CLASSES = {"train", "training", "valid", "dev"}
+_FEWEST_GREYS = 16
 
 
 def read_image(path: Path) -> Any:
@@ -65,16 +67,19 @@ def read_image_folder(path: Path, source: Source) -> Iterator[Table]:
         )
     for run in slices(len(images), _BATCH_ROWS):
         cells = [pa.array(map(_as_text, column), pa.string()) for column in zip(*images[run], strict=True)]
-        yield Table(source, [IMAGE, LABEL], cells, np.arange(run.start, run.stop))
+        rows = np.arange(run.start, run.stop)
+        yield Table(source, [IMAGE, LABEL], cells, rows, rows)
 
 
-def refuse_folders_of_splits(path: Path) -> None:
-    if names := [
-        one.name for one in sorted(path.iterdir()) if one.name.casefold() in _NAMES_OF_SPLITS and _has_folders(one)
-    ]:
+def refuse_folders_of_splits(path: Path, source: Source) -> None:
+    def is_a_split(folder: Path) -> bool:
+        name = folder.name.casefold()
+        return (name in _SPLITS and folder.is_dir()) or (name in _SPLITS_OR_CLASSES and _has_folders(folder))
+
+    if names := [one.name for one in sorted(path.iterdir()) if is_a_split(one)]:
         raise InputError(
-            f"{path} holds {listed(names)}, which seem to be splits and not classes. "
-            f"Give {path / names[-1]} and the like as data.path, data.val_path and data.test_path."
+            f"{path} holds {listed(names)}, which seem to be splits and not classes. Give each split's own folder as "
+            f"{source.key('path')}, {source.key('val_path')} and {source.key('test_path')}, or rename the class."
         )
 
 
@@ -118,4 +123,9 @@ def _in_eight_bits(image: Any, path: Path) -> Any:
     whites = (2**16 - 1,) if image.mode.startswith("I;16") else (1, 255, 2**16 - 1)
     if (white := next((white for white in whites if grey.min() >= 0 and grey.max() <= white), None)) is None:
         raise InputError(f"{path} has greys from {grey.min():g} to {grey.max():g}. Save it with 8 or 16 bits.")
+    if white > 255 and 0 < np.ptp(grey) / white * 255 < _FEWEST_GREYS:
+        raise InputError(
+            f"{path} has 16-bit greys from only {grey.min():g} to {grey.max():g}, which an encoder's 8 bits would show "
+            "as nearly one shade. Stretch all images over the same range, and save them with 8 bits."
+        )
     return Image.fromarray((grey / white * 255).round().clip(0, 255).astype(np.uint8))

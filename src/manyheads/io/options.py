@@ -21,11 +21,11 @@ class ParseOptions(Keys):
         super().__post_init__()
         object.__setattr__(self, "separator", _SEPARATOR_NAMES.get(self.separator or "", self.separator))
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
-            raise InputError(f"{self.prefix}separator is {self.separator!r}; give one character, tab or space.")
+            raise InputError(f"{self.key('separator')} is {self.separator!r}; give one character, tab or space.")
         if self.decimal not in (None, ".", ","):
-            raise InputError(f"{self.prefix}decimal is {self.decimal!r}; give a point or a comma.")
+            raise InputError(f"{self.key('decimal')} is {self.decimal!r}; give a point or a comma.")
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:
-            message = f"{self.prefix}encoding is {self.encoding!r}; give one such as utf-8, cp1252 or gbk."
+            message = f"{self.key('encoding')} is {self.encoding!r}; give one such as utf-8, cp1252 or gbk."
             raise InputError(message) from None

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -36,6 +37,14 @@ def table_writer(path: Path) -> Iterator[Callable[[Any], None]]:
             writers[0].write_table(table)
 
         yield write
+
+
+def named(names: Any, chosen: np.ndarray) -> Any:
+    """A name for each class index (n,), or a list of names for each row of booleans (n, K)."""
+    if chosen.ndim == 1:
+        return names.take(chosen)
+    starts = np.append(0, chosen.sum(1).cumsum()).astype(np.int32)
+    return pa.ListArray.from_arrays(starts, names.take(chosen.nonzero()[1]))
 
 
 def _for_spreadsheets(table: Any) -> Any:

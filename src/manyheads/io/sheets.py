@@ -1,4 +1,4 @@
-"""Spreadsheets, as rows of text cells."""
+"""Spreadsheets."""
 
 import re
 import zipfile
@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from python_calamine import CalamineWorkbook
 
 from manyheads.errors import InputError
-from manyheads.io.grid import Rows, tables_of
-from manyheads.io.header import HEADER_WITHIN, names_held
+from manyheads.io.frames import cells_of
+from manyheads.io.header import HEADER_WITHIN, filled, find_header, names_held
 from manyheads.io.table import Source, Table
 
 _MOST_EMPTY_CELLS = 2**23
@@ -21,26 +22,37 @@ def read_sheet(path: Path, source: Source, required: Sequence[str]) -> Iterator[
     _refuse_stray_cells(path)
     book = CalamineWorkbook.from_path(path)
 
-    def rows(name: str, most: int | None = None) -> list[list[str]]:
+    def rows(name: str, most: int | None = None) -> list[list[Any]]:
         sheet = book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False, nrows=most)
-        return [[_text(cell) for cell in cells] for cells in sheet if cells]
+        return [[_value(cell) for cell in cells] for cells in sheet if cells]
 
     def merit(name: str) -> int:
-        return max(names_held(rows(name, HEADER_WITHIN), required), default=-1)
+        return max(names_held(list(map(_as_text, rows(name, HEADER_WITHIN))), required), default=-1)
 
     name = book.sheet_names[0]
     if len(book.sheet_names) > 1:
         name = max(book.sheet_names, key=merit)
         source = source.noting(f"Read the sheet {name!r}, the first of {len(book.sheet_names)} that has the columns.")
     sheet = rows(name)
-    return tables_of(iter([Rows.of(sheet, range(1, len(sheet) + 1))]), source, required)
+    header = find_header(enumerate(map(_as_text, sheet), 1), required, source)
+    repeated = sheet[header.line - 1] if header.repeatable else None
+    body = {line: cells for line, cells in enumerate(sheet, 1) if line > header.line and cells != repeated}
+    width = len(header.names)
+    if line := next((line for line, cells in body.items() if filled(_as_text(cells[width:]))), None):
+        raise InputError(
+            f"{path}, row {line} has a cell past the table's {width} columns. Name its column, or empty it."
+        )
+    columns = [cells_of([cells[place] for cells in body.values()]) for place in range(width)]
+    yield Table(header.source, header.names, columns, np.array(list(body), dtype=np.int64), np.arange(len(body)))
 
 
-def _text(cell: Any) -> str:
-    if not isinstance(cell, float):
-        return str(cell)
-    # With a fourth decimal, the point of 1.234 cannot be taken for a thousands separator.
-    return str(int(cell)) if cell.is_integer() else re.sub(r"^-?[1-9]\d{0,2}\.\d{3}$", r"\g<0>0", str(cell))
+def _value(cell: Any) -> Any:
+    """A sheet holds every number as a float."""
+    return int(cell) if isinstance(cell, float) and cell.is_integer() else None if cell == "" else cell
+
+
+def _as_text(cells: list[Any]) -> list[str]:
+    return ["" if cell is None else str(cell) for cell in cells]
 
 
 def _refuse_stray_cells(path: Path) -> None:

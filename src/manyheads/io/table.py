@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,12 +15,14 @@ from manyheads.io.options import ParseOptions
 
 MISSING = ["", "na", "n/a", "nan", "-nan", "null", "none", "<na>", "#n/a", "#na", "?", "-", "--", "."]
 LINES_PER_FILE = 2**40  # in a table that is several files, each one's lines start at a multiple of this
-_NOT_ALPHANUMERIC = re.compile(r"[\W_]+")
+MIXED = pa.struct({"as text": pa.string(), "as number": pa.float64()})  # the type of numbers beside other cells
+# What only parts the words of a name. A sign stays, as in CD4+ and CD4-, and so does whatever parts two digits.
+_SPACING = re.compile(r"(?<!\d)[\s_]+|[\s_]+(?!\d)|[()\[\]'\":?]|(?<=\w)[-.](?=[^\W\d])")
 
 
 @dataclass(frozen=True)
 class Source:
-    """A file or a DataFrame. One that `is_typed` tells numbers from text; in the others, every cell is text."""
+    """A file or a DataFrame. In one that `is_typed`, text that looks like a number is meant as text."""
 
     name: str
     options: ParseOptions = field(default_factory=ParseOptions)
@@ -31,6 +33,7 @@ class Source:
     notes: tuple[str, ...] = ()
     folder: Path = Path()  # from which the paths in its cells start
     parts: tuple["Source", ...] = ()  # if it is several
+    index_names: tuple[str, ...] = ()  # of the columns that are a DataFrame's index
 
     @property
     def title(self) -> str:
@@ -48,12 +51,24 @@ class Source:
         part = self.part(line)
         return f"{part.name}, {part.unit} {line % LINES_PER_FILE}"
 
-    def key(self, name: str) -> str:
-        """As the user writes it."""
-        return self.options.prefix + name
+    def key(self, name: str, value: Any = None) -> str:
+        return self.options.key(name, value)
 
     def noting(self, note: str) -> "Source":
         return replace(self, notes=(*self.notes, note))
+
+
+class Quantities(NamedTuple):
+    """A column's cells as numbers, as dates in days from 1970, or as durations in seconds."""
+
+    kind: str
+    values: np.ndarray  # float64; NaN where a cell has none
+    stray: np.ndarray  # where a cell holds something else. One that is a bound, such as <5, has its value too.
+    spelling: str | None = None  # the decimal mark, or the order of day and month
+    unit: str = ""
+
+    def subset(self, rows: np.ndarray) -> "Quantities":
+        return self._replace(values=self.values[rows], stray=self.stray[rows])
 
 
 @dataclass(frozen=True)
@@ -63,14 +78,19 @@ class Column:
     cells: Any  # a pyarrow array
     lines: np.ndarray
     is_categorical: bool = False  # by its type
+    quantities: Quantities | None = None  # once the cells have been parsed, if they are any
+    numbers: np.ndarray | None = None  # of a mixed column: the cells that came as numbers, and NaN for the others
 
     def __len__(self) -> int:
         return len(self.lines)
 
     def subset(self, rows: np.ndarray) -> "Column":
-        """By booleans or by indices."""
         return replace(
-            self, cells=self.cells.filter(rows) if rows.dtype == bool else self.cells.take(rows), lines=self.lines[rows]
+            self,
+            cells=self.cells.take(rows),
+            lines=self.lines[rows],
+            quantities=self.quantities and self.quantities.subset(rows),
+            numbers=None if self.numbers is None else self.numbers[rows],
         )
 
     def place(self, row: int) -> str:
@@ -84,66 +104,95 @@ class Column:
 
 @dataclass(frozen=True)
 class Table:
+    """Rows with their origin. Those of an array are a table of no columns."""
+
     source: Source
     names: list[str]
-    cells: list[Any]  # one pyarrow array for each column
+    cells: Sequence[Any]  # one pyarrow array for each column
     lines: np.ndarray
-    chosen: np.ndarray | None = None  # rows are taken column by column, so that the whole is never copied
+    rows: np.ndarray  # each one's number in its file, from 0
+    index: Any = None  # a DataFrame's
+    quantities: dict[int, Quantities] = field(default_factory=dict)  # by the column's place
+    chosen: np.ndarray | None = None  # of the cells. They are taken column by column, so the whole is never copied.
 
     def __len__(self) -> int:
-        return len(self.lines if self.chosen is None else self.chosen)
+        return len(self.lines)
 
     @classmethod
-    def joined(cls, batches: Sequence["Table"]) -> "Table":
+    def numbered(cls, source: Source, names: list[str], cells: Sequence[Any], rows: np.ndarray) -> "Table":
+        """Of a source that has no lines."""
+        return cls(replace(source, is_typed=True), names, cells, rows, rows)
+
+    @classmethod
+    def of_batches(cls, batches: Sequence["Table"]) -> "Table":
+        """Those of one file, as they were read."""
         cells = [pa.chunked_array(parts) for parts in zip(*(batch.cells for batch in batches), strict=True)]
-        lines, chosen = np.concatenate([batch.lines for batch in batches]), None
-        if any(batch.chosen is not None for batch in batches):
-            chosen = np.flatnonzero(np.isin(lines, np.concatenate([batch.column(0).lines for batch in batches])))
-        return replace(batches[0], cells=cells, lines=lines, chosen=chosen)
+        lines = np.concatenate([batch.lines for batch in batches])
+        return replace(batches[0], cells=cells, lines=lines, rows=np.arange(len(lines)))
 
     def subset(self, rows: Any) -> "Table":
-        return replace(self, chosen=np.asarray(rows) if self.chosen is None else self.chosen[np.asarray(rows)])
+        rows = np.asarray(rows)
+        return replace(
+            self,
+            lines=self.lines[rows],
+            rows=self.rows[rows],
+            index=None if self.index is None else self.index[rows],
+            chosen=rows if self.chosen is None else self.chosen[rows],
+        )
 
-    def column(self, index: int) -> Column:
-        cells, lines = self.cells[index], self.lines
-        cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+    def with_columns(self, columns: Sequence[Column]) -> "Table":
+        """These in place of its own."""
+        names = [column.name for column in columns]
+        cells = [column.cells.dictionary_encode() if column.is_categorical else column.cells for column in columns]
+        quantities = {place: column.quantities for place, column in enumerate(columns) if column.quantities}
+        return replace(self, names=names, cells=cells, quantities=quantities, chosen=None)
+
+    def column(self, place: int) -> Column:
+        cells, quantities, numbers = self.cells[place], self.quantities.get(place), None
         if self.chosen is not None:
-            cells, lines = cells.take(self.chosen), lines[self.chosen]
-        if isinstance(cells, pa.DictionaryArray):
-            return Column(self.source, self.names[index], cells.dictionary_decode(), lines, is_categorical=True)
-        return Column(self.source, self.names[index], cells, lines)
-
-    def has(self, name: str) -> bool:
-        """Whether a column is named like this."""
-        return loosely(name) in map(loosely, self.names)
+            cells, quantities = cells.take(self.chosen), quantities and quantities.subset(self.chosen)
+        cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+        if is_categorical := isinstance(cells, pa.DictionaryArray):
+            cells = cells.dictionary_decode()
+        if cells.type == MIXED:
+            cells, numbers = cells.field(0), cells.field(1).to_numpy(zero_copy_only=False)
+        return Column(self.source, self.names[place], cells, self.lines, is_categorical, quantities, numbers)
 
     def columns(self, names: Sequence[str]) -> list[Column]:
-        return [self.column(index) for index in self.find(names)]
+        return [self.column(place) for place in self.find(names)]
+
+    def present(self, names: Sequence[str]) -> list[str]:
+        """Those of the `names` that a column is named like."""
+        own = set(map(loosely, self.names)) if names else set()
+        return [name for name in names if loosely(name) in own]
 
     def find(self, required: Sequence[str], remedy: str = "") -> list[int]:
-        """The index of each required column. Case, spaces and punctuation matter only where they tell columns apart."""
-        exact, loose = _indices_by(self.names), _indices_by([loosely(name) for name in self.names])
-        taken = {index for name in required for index in exact.get(name, [])}
-        found = [exact.get(name) or [i for i in loose.get(loosely(name), []) if i not in taken] for name in required]
-        if missing := [name for name, indices in zip(required, found, strict=True) if not indices]:
+        """The place of each required column. Case and spacing matter only where they tell columns apart."""
+        exact = _places_by(self.names)
+        found = [exact.get(name, []) for name in required]
+        if not all(found):
+            loose, taken = _places_by(list(map(loosely, self.names))), {place for own in found for place in own}
+            alike = ([place for place in loose.get(loosely(name), []) if place not in taken] for name in required)
+            found = [own or others for own, others in zip(found, alike, strict=True)]
+        if missing := [name for name, places in zip(required, found, strict=True) if not places]:
             message = f"{self.source.name} has no column {listed(missing)}. Its columns are {listed(self.names, 30)}."
             if not remedy and any("," in name for name in missing):
                 remedy = "Write several names in brackets, as [a,b]."
             raise InputError(f"{message} {remedy}".strip())
-        for name, indices in zip(required, found, strict=True):
-            if len(indices) > 1:
-                numbers = " and ".join(str(index + 1) for index in indices)
+        for name, places in zip(required, found, strict=True):
+            if len(places) > 1:
+                numbers = " and ".join(str(place + 1) for place in places)
                 raise InputError(f"{self.source.name}: columns {numbers} are both named like {name!r}. Rename one.")
-        return [indices[0] for indices in found]
+        return [places[0] for places in found]
 
 
 def loosely(name: str) -> str:
     folded = unicodedata.normalize("NFKC", name).casefold()
-    return _NOT_ALPHANUMERIC.sub("", folded) or folded.strip()
+    return _SPACING.sub("", folded) or folded.strip()
 
 
-def _indices_by(keys: Sequence[str]) -> dict[str, list[int]]:
-    indices: dict[str, list[int]] = {}
-    for index, key in enumerate(keys):
-        indices.setdefault(key, []).append(index)
-    return indices
+def _places_by(keys: Sequence[str]) -> dict[str, list[int]]:
+    places: dict[str, list[int]] = {}
+    for place, key in enumerate(keys):
+        places.setdefault(key, []).append(place)
+    return places

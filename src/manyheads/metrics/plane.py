@@ -10,7 +10,7 @@ from manyheads.heads import OneVsRestHead
 from manyheads.heads.scoring import Scoring
 from manyheads.matrix import Matrix, as_dense
 
-_STEPS, _MOST_POINTS = 500, 600
+_STEPS, MOST_POINTS = 500, 600
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Plane:
     def of(cls, scoring: Scoring, target: Tensor | None, names: list[str] | None) -> "Plane":
         """`target` has a class index or the labels of each of the scoring's rows."""
         head, predictor, features = scoring.head, scoring.head.predictor(), scoring.features
-        shown = torch.randperm(len(features), generator=torch.Generator().manual_seed(0))[:_MOST_POINTS]
+        shown = torch.randperm(len(features), generator=torch.Generator().manual_seed(0))[:MOST_POINTS]
         points = as_dense(features.take(shown)).cpu().double().numpy()
         low, high = points.min(0), points.max(0)
         margin = np.where(high > low, 0.1 * (high - low), 1)

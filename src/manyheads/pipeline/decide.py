@@ -1,6 +1,5 @@
 """What a run fits after the weights, on held-out scores: the temperature, and then the cuts."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -8,13 +7,13 @@ import torch
 from manyheads.data.classes import places_among
 from manyheads.data.dataset import Split
 from manyheads.data.splits import Splits
-from manyheads.decisions.demands import HeldOut, confidence_for_accuracy, threshold_for_precision, threshold_for_recall
+from manyheads.decisions.demands import Evidence, confidence_for_accuracy, threshold_for_precision, threshold_for_recall
 from manyheads.decisions.temperature import calibrate_scored
 from manyheads.decisions.thresholds import tune_thresholds_scored
-from manyheads.errors import DataWarning, InputError, listed
+from manyheads.errors import DataWarning, InputError, listed, warn
 from manyheads.heads import Head
 from manyheads.model import Model
-from manyheads.pipeline.measure import ScoredSplit
+from manyheads.pipeline.result import HeldOut
 from manyheads.pipeline.settings import TrainSettings
 from manyheads.scored import Scored
 
@@ -53,10 +52,10 @@ def check_validation(settings: TrainSettings, splits: Splits) -> None:
         return
     if target.ndim == 1 and len(target.unique()) == 1:
         message = "the validation rows are all of one class, so the penalty and the temperature may be far off."
-        warnings.warn(message, DataWarning, stacklevel=1)
+        warn(DataWarning(message))
 
 
-def decide(model: Model, val: ScoredSplit | None, was_refitted: bool, settings: TrainSettings) -> None:
+def decide(model: Model, val: HeldOut | None, was_refitted: bool, settings: TrainSettings) -> None:
     """Each step reads the probabilities and the predictions that those before it give."""
     head = model.head
     if val and settings.calibrate:
@@ -67,15 +66,15 @@ def decide(model: Model, val: ScoredSplit | None, was_refitted: bool, settings: 
         tune_thresholds_scored(head, val.scored)
     if val and any(getattr(settings, key) is not None for key in _DEMANDS):
         scorings = [val.scored, _scored_by(model, val)] if was_refitted else [val.scored]
-        _meet_demands(model, HeldOut(scorings, val.split.weight), settings)
+        _meet_demands(model, Evidence(scorings, val.split.weight), settings)
 
 
-def _scored_by(model: Model, val: ScoredSplit) -> Scored:
+def _scored_by(model: Model, val: HeldOut) -> Scored:
     is_held_out = torch.zeros(len(val.split)).index_fill_(0, torch.cat([block.rows.cpu() for block in val.scored]), 1)
     return model.score(val.split.features, val.split.target, sample_weight=is_held_out)
 
 
-def _meet_demands(model: Model, held_out: HeldOut, settings: TrainSettings) -> None:
+def _meet_demands(model: Model, held_out: Evidence, settings: TrainSettings) -> None:
     positive = model.positive_index
     if settings.min_precision is not None and positive is not None:
         model.threshold = threshold_for_precision(model.predictor(), held_out, positive, settings.min_precision)

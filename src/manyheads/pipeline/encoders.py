@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from manyheads.errors import InputError
+from manyheads.keys import spelled
 from manyheads.model import Model
+from manyheads.preprocessing.inference import Reading
 from manyheads.progress import Reporter
 
 IMAGE_ENCODER = "facebook/dinov2-small"
@@ -28,14 +30,13 @@ class Encoders(ExitStack):
             self._open(IMAGE_ENCODER)
         return self._opened.get(kind)
 
-    def check_used(self, used: dict[str, Any], outcomes: dict[str, str]) -> None:
+    def check_used(self, used: dict[str, Any], readings: dict[str, Reading]) -> None:
         if (encoder := self._asked_for) is None or encoder.kind in used:
             return
-        lost = [f" Column {name!r} is {outcome}." for name, outcome in outcomes.items() if "names of images" in outcome]
-        remedy = "Name one with data.text" if encoder.kind == "text" else "Give class folders, or a column of paths"
-        raise InputError(
-            f"the encoder {encoder.name} reads {encoder.kind}s, and no column holds any.{''.join(lost[:1])} {remedy}."
-        )
+        lost = [name for name, reading in readings.items() if reading is Reading.LOST_IMAGES]
+        cause = f" Column {lost[0]!r} holds names of images that are not found from the table's folder." if lost else ""
+        remedy = f"Name one with {spelled('data.text')}" if encoder.kind == "text" else "Give class folders, or paths"
+        raise InputError(f"the encoder {encoder.name} reads {encoder.kind}s, and no column holds any.{cause} {remedy}.")
 
     def _open(self, name: str) -> Any:
         from manyheads.encoders.files import open_encoder

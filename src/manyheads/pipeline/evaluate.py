@@ -1,6 +1,5 @@
 """A saved model, measured on new labelled rows as they stream by."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -12,21 +11,20 @@ import torch
 from torch import Tensor
 
 from manyheads.data.classes import MAX_CLASSES, places_of
-from manyheads.errors import DataWarning, InputError, listed
-from manyheads.memory import upcast
-from manyheads.metrics.base import Evaluation
-from manyheads.metrics.measure import metrics_for, with_intervals
+from manyheads.data.dataset import Split
+from manyheads.data.labels import Labels
+from manyheads.data.rows import Roles, Rows, as_input, read_rows
+from manyheads.errors import DataWarning, InputError, collected_warnings, listed, warn
+from manyheads.io.formats import is_table_name
+from manyheads.io.layout import Layout
 from manyheads.model import Model
-from manyheads.modes import evaluating
-from manyheads.pipeline.describe import description_of, recorded_warnings
 from manyheads.pipeline.encoders import reporting
-from manyheads.pipeline.measure import answers, for_a_file, placed
-from manyheads.pipeline.reading.labelled_batches import Batch, labelled_batches
-from manyheads.pipeline.report_data import Mistake, ReportData
+from manyheads.pipeline.measure import Measurement, description_of
 from manyheads.pipeline.result import Result
 from manyheads.pipeline.settings import EvaluateSettings
 from manyheads.pipeline.verdict import shortfall
-from manyheads.preprocessing.profile import Profile
+from manyheads.preprocessing.drift import Profile
+from manyheads.preprocessing.schema import Schema
 from manyheads.progress import Reporter
 
 
@@ -34,106 +32,108 @@ def evaluate_model(
     model: Model, settings: EvaluateSettings, report: Reporter, write: Callable[[Any], None] | None
 ) -> Result:
     """`write` is given each table of predictions."""
-    name = Path(settings.input).name if isinstance(settings.input, str) else "the data"
-    measurement = _Measurement(model, write)
-    with recorded_warnings() as messages, evaluating(model), torch.no_grad(), reporting(model, report):
-        for batch in labelled_batches(model, settings):
-            measurement.add(batch)
-            report(f"{measurement.rows:,} rows")
-        evaluation = measurement.conclude(name)
-    metrics = description_of(model) | {
-        "data": name,
-        "classes": measurement.classes(),
-        "rows": {"test": measurement.rows},
-        "is_weighted": measurement.is_weighted,
-        "notes": measurement.notes(),
-        "test": evaluation.figures,
-        "warnings": messages,
-    }
-    metrics["verdict"] = shortfall(evaluation.figures, metrics)
-    mistakes = [measurement.mistakes[row] for row, *_ in evaluation.mistakes]
-    return Result(model, metrics, evaluation, ReportData(mistakes))
+    given, roles = as_input(settings.input), _roles(model, settings)
+    if isinstance(given, list) and given and all(isinstance(one, str | Path) and is_table_name(one) for one in given):
+        raise InputError(f"the data is a list of {len(given)} files; evaluate one at a time.")
+    name = str(given) if isinstance(given, Path) else "the data"
+    evaluation = _Evaluation(model, write)
+    with collected_warnings() as warnings, reporting(model, report), model.inputs.encoding() as encode:
+        for rows in read_rows({name: given}, roles, settings, model.inputs):
+            evaluation.add(rows, encode)
+            report(f"Measured {evaluation.measurement.rows:,} rows")
+        evaluation.check(name)
+    return evaluation.result(Path(name).name, roles.usual_weight, warnings)
 
 
-class _Measurement:
+def _roles(model: Model, settings: EvaluateSettings) -> Roles:
+    layout = getattr(model.inputs, "layout", Layout())
+    target = (layout.targets or None) if settings.target is None else settings.target
+    if target is None and isinstance(model.inputs, Schema):
+        raise InputError("this model does not know the name of its label column; give it as target.")
+    target = target[0] if target is layout.targets and len(target) == 1 else target
+    given = {"target": target} | ({} if settings.weight is None else {"weight": settings.weight})
+    return Roles(
+        given,
+        model.head.multilabel,
+        classes=model.classes,
+        tag_separator=layout.tag_separator,
+        usual_weight=layout.weight,
+    )
+
+
+class _Evaluation:
     """A class that the model never saw is numbered after its own, and its rows are mistakes. A label of a multi-label
     row that it never saw is only counted."""
 
     def __init__(self, model: Model, write: Callable[[Any], None] | None) -> None:
-        self._model, self._write, self._predictor = model, write, model.predictor()
-        self._metrics = metrics_for(model.head, positive=model.positive_index)
+        self._model, self._write, self.measurement = model, write, Measurement(model)
         self._unknown: Counter[str] = Counter()
         self._profile: Profile | None = None
-        self._file_notes: tuple[str, ...] = ()
-        self._unlabelled = self._known_labels = self.rows = 0
-        self.is_weighted = False
-        self.mistakes: dict[int, Mistake] = {}  # the worst so far, by their place among the measured rows
+        self._notes: list[str] = []
+        self._unlabelled = self._known_labels = 0
+        self._is_weighted = False
 
-    def add(self, batch: Batch) -> None:
-        self._file_notes, self._unlabelled = batch.notes, self._unlabelled + batch.unlabelled
-        self.is_weighted = batch.weight is not None
-        counted = torch.arange(len(batch.features)) if batch.weight is None else batch.weight.nonzero()[:, 0]
-        if not len(counted):
+    def add(self, rows: Rows, encode: Callable[[Any], Any]) -> None:
+        self._notes, self._unlabelled = list(rows.table.source.notes), self._unlabelled + len(rows.unlabelled)
+        if rows.labels is None or (rows.weight is not None and not rows.weight.any()):
             return
-        target, features = self._target(batch)[counted], batch.features.subset(counted)
-        weight, positions = None if batch.weight is None else batch.weight[counted], batch.positions[counted.numpy()]
-        if self._model.inputs.has_profile:
-            self._profile = Profile.of(features) if self._profile is None else self._profile + Profile.of(features)
+        features = encode(rows.table if rows.array is None else rows.array)
+        if rows.array is not None and rows.kept is not None:
+            features = features.subset(torch.from_numpy(rows.kept))
+        split = Split(features, self._target(rows.labels, len(features)), rows.weight)  # type: ignore[arg-type]
+        counted = torch.arange(len(split)) if split.weight is None else split.weight.nonzero()[:, 0]
+        self._is_weighted = split.weight is not None
+        if getattr(self._model.inputs, "profile", None):
+            profile = Profile.of(features.subset(counted))
+            self._profile = profile if self._profile is None else self._profile + profile
+        features.check_finite(rows.table.source.name, first_row=int(rows.table.rows[0]))
         # Labels that the model never saw may be of any type, so the file of predictions has text.
-        names = pa.array(map(str, self.classes())) if self._write else None
-        for run, raw in self._model.encoded_scoring(features).blocks(first_row=-batch.origins.starts[0]):
-            scores = upcast(raw).to(self._metrics.device)
-            rows = (scores, target[run].to(scores.device), None if weight is None else weight[run])
-            self._metrics.update(self._predictor, *rows)
-            if self._write:
-                table = placed(answers(self._predictor, names, *rows), batch.origins, positions[run])
-                index = batch.origins.index[positions[run]] if batch.origins.has_telling_index else None
-                self._write(for_a_file(table, index))
+        blocks, names = self._model.encoded_scoring(features).blocks(counted), pa.array(map(str, self._classes()))
+        predictions = self.measurement.add(split, rows.table, blocks, names)
+        if self._write:
+            self._write(predictions.for_a_file())
 
-        def described(row: int, *mistake: Any) -> Mistake:
-            own = row - self.rows
-            return Mistake.of(self._model, batch.origins, int(positions[own]), features, own, *mistake)
-
-        worst = self._metrics.worst_mistakes()
-        self.mistakes = {row: self.mistakes[row] if row < self.rows else described(row, *rest) for row, *rest in worst}
-        self.rows += len(features)
-
-    def classes(self) -> list[Any]:
-        return self._model.classes if self._model.head.multilabel else [*self._model.classes, *self._unknown]
-
-    def notes(self) -> list[str]:
-        left_out = [f"Left out {self._unlabelled:,} rows that have no label."] if self._unlabelled else []
-        weight = getattr(getattr(self._model.inputs, "layout", None), "weight", None)
-        unweighted = (
-            [f"There is no column {weight!r}, so each row counts once."] if weight and not self.is_weighted else []
-        )
-        return [*self._file_notes, *left_out, *unweighted]
-
-    def conclude(self, name: str) -> Evaluation:
-        if not self.rows:
+    def check(self, name: str) -> None:
+        if not self.measurement.rows:
             raise InputError(f"{name} has no rows with a label to measure. Images need a folder for each class.")
-        unknown = [label for label, _ in self._unknown.most_common()]
-        if unknown and not self._known_labels:
+        if not (unknown := [label for label, _ in self._unknown.most_common()]):
+            return
+        if not self._known_labels:
             raise InputError(
                 f"{name} has the labels {listed(unknown)}, and the model has {listed(self._model.classes)}. "
                 "Make them agree, or name another target."
             )
-        evaluation = with_intervals(self._metrics)
-        if unknown:
-            evaluation.figures["unknown_labels"] = dict(self._unknown)
-            fate = (
-                "Those are left out of the figures" if self._model.head.multilabel else "Those rows count as mistakes"
-            )
-            message = f"{self._unknown.total():,} labels are none that the model knows: {listed(unknown)}. {fate}."
-            warnings.warn(message, DataWarning, stacklevel=1)
-        if self._unlabelled:
-            evaluation.figures["unlabelled_rows"] = self._unlabelled
-        if self._profile is not None:
-            evaluation.figures["moved_columns"] = self._model.inputs.moved_columns(self._profile)
-        return evaluation
+        fate = "Those are left out of the figures" if self._model.head.multilabel else "Those rows count as mistakes"
+        warn(DataWarning(f"{self._unknown.total():,} labels are none that the model knows: {listed(unknown)}. {fate}."))
 
-    def _target(self, batch: Batch) -> Tensor:
-        labels, classes = batch.labels, self._model.classes
+    def result(self, name: str, usual_weight: str | None, warnings: list[Warning]) -> Result:
+        model, notes, (evaluation, mistakes) = self._model, self._notes, self.measurement.conclude()
+        figures = evaluation.figures
+        if self._unknown:
+            figures["unknown_labels"] = dict(self._unknown)
+        if self._unlabelled:
+            figures["unlabelled_rows"] = self._unlabelled
+            notes.append(f"Left out {self._unlabelled:,} rows that have no label.")
+        if usual_weight and not self._is_weighted:
+            notes.append(f"There is no column {usual_weight!r}, so each row counts once.")
+        if self._profile is not None and isinstance(model.inputs, Schema):
+            figures["moved_columns"] = model.inputs.drifted_columns(self._profile)
+        metrics = description_of(model) | {
+            "data": name,
+            "classes": self._classes(),
+            "rows": {"test": self.measurement.rows},
+            "is_weighted": self._is_weighted,
+            "notes": notes,
+            "test": figures,
+            "warnings": list(map(str, warnings)),
+        }
+        return Result(model, metrics | {"verdict": shortfall(figures, metrics)}, warnings, evaluation, mistakes)
+
+    def _classes(self) -> list[Any]:
+        return self._model.classes if self._model.head.multilabel else [*self._model.classes, *self._unknown]
+
+    def _target(self, labels: Labels, rows: int) -> Tensor:
+        classes = self._model.classes
         places, counts = places_of(labels, classes), np.bincount(labels.indices, minlength=len(labels.names))
         new = np.flatnonzero((places < 0) & (counts > 0))
         self._known_labels += int(counts[places >= 0].sum())
@@ -142,7 +142,7 @@ class _Measurement:
             raise InputError(f"there are over {MAX_CLASSES:,} labels that the model does not know. Check the target.")
         if self._model.head.multilabel:
             places = np.where(places < 0, len(classes), places)  # one more column, which is then dropped
-            return labels.target(len(batch.features), places, len(classes) + 1)[:, :-1]
+            return labels.target(rows, places, len(classes) + 1)[:, :-1]
         numbers = {name: number for number, name in enumerate(self._unknown, len(classes))}
         places[new] = [numbers[str(labels.names[index])] for index in new]
-        return labels.target(len(batch.features), places, len(classes))
+        return labels.target(rows, places, len(classes))

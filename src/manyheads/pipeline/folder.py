@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -23,6 +23,7 @@ _OF_A_SWEEP = ("summary.csv", SWEEP_RECORD, "[0-9]*/metrics.json")
 # The checksums stand for the paths, so files may move. A demand that could not be met may be lowered.
 _FREE_TO_DIFFER = (
     "out",
+    "progress",
     "resume",
     "data.path",
     "data.val_path",
@@ -55,12 +56,12 @@ def locked(folder: Path) -> Iterator[None]:
             lock.release()
 
 
-def check_free(folder: Path, resume: bool) -> None:
-    """Refuse a folder in which something would be lost."""
+def check_free(folder: Path, resume: bool, others: Sequence[str] = ()) -> None:
+    """Refuse a folder in which something would be lost. `others` are patterns of what else will be written."""
     is_ours = _has_record(folder)
-    outputs = (METRICS, *_OF_A_SWEEP, *(() if is_ours else (RECORD, MODEL, PREDICTIONS, *_PICTURES)))
+    outputs = (METRICS, *_OF_A_SWEEP, *(() if is_ours else (RECORD, MODEL, PREDICTIONS, *_PICTURES, *others)))
     if found := next((path for pattern in outputs for path in folder.glob(pattern)), None):
-        raise InputError(f"{found} exists, and a finished run is never overwritten. Give a new folder with out=.")
+        raise InputError(f"{found} exists, and what a run finds is never overwritten. Give a new folder with out=.")
     if resume and not is_ours:
         raise InputError(f"there is no {folder / RECORD} to resume from; give the interrupted run's folder with out=.")
     if not resume and _holds_work(folder):
@@ -70,10 +71,10 @@ def check_free(folder: Path, resume: bool) -> None:
 
 
 @contextmanager
-def claimed(folder: Path, record: Record, resume: bool) -> Iterator[Record | None]:
+def claimed(folder: Path, record: Record, resume: bool, others: Sequence[str] = ()) -> Iterator[Record | None]:
     """The folder of one run, which it enters with its `record`. If it resumes, this gives the earlier record."""
     with locked(folder):
-        check_free(folder, resume)
+        check_free(folder, resume, others)
         earlier = read_record(folder) if resume else None
         if earlier is None:
             write_json(folder / RECORD, record)

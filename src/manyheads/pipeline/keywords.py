@@ -7,11 +7,31 @@ from manyheads.data.dataset import Dataset
 from manyheads.errors import InputError
 from manyheads.heads import HEADS, METHODS
 from manyheads.pipeline.nodes import target_of
-from manyheads.pipeline.settings import FileSettings, TrainSettings
+from manyheads.pipeline.settings import (
+    BackboneSettings,
+    ExactSettings,
+    FileSettings,
+    SGDSettings,
+    TrainerSettings,
+    TrainSettings,
+)
 
 _METHOD_TARGETS = {name: f"manyheads.heads.{kind.__name__}" for name, kind in HEADS.items()}
 _BACKBONE_TARGETS = {"none": None} | {name: f"manyheads.backbones.{kind.__name__}" for name, kind in BACKBONES.items()}
 _NODES = ("method", "backbone.network", "fit.optimizer", "fit.scheduler", "trainer.logger")
+
+
+def keywords_help() -> str:
+    """A section of the docstring of `mh.train`."""
+    named = ("path", "target", "val_path", "test_path", "val_target", "test_target", "out")
+    lines = ["    Keywords:"]
+    for keys in (FileSettings, TrainSettings, ExactSettings, SGDSettings, BackboneSettings, TrainerSettings):
+        for one in keys.fields():
+            if one.name not in named:
+                lines.append(
+                    f"        {keys.key(one.name)}: {one.metadata['about']}. Default: {one.metadata['default']!r}."
+                )
+    return "\n".join(lines) + "\n"
 
 
 def settings_from(data: Any, keywords: dict[str, Any]) -> TrainSettings:

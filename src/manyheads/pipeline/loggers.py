@@ -2,13 +2,12 @@
 
 import inspect
 import json
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from manyheads.errors import InputError, cause_of
+from manyheads.errors import DataWarning, InputError, cause_of, ignoring, warn
 from manyheads.pipeline.nodes import build, is_built
 from manyheads.pipeline.settings import TrainerSettings, TrainSettings
 
@@ -19,14 +18,13 @@ _DEFAULTS = TrainerSettings.defaults()["logger"]
 @contextmanager
 def logging_run(settings: TrainSettings, folder: Path | None, recorded: dict[str, Any]) -> Iterator[Any]:
     """The logger, or None. It is given the `recorded` settings at once, so that one that is amiss costs no fit."""
-    if settings.resume:  # the earlier epochs are logged again
-        warnings.filterwarnings("ignore", "Experiment logs directory")
     try:
         logger = _built(settings, folder)
         if logger and _takes_figures_with_the_settings(logger):
             getattr(logger, "hparams", {}).update(_parameters(recorded))  # which it writes to a file only once
         elif logger:
-            logger.log_hyperparams(_parameters(recorded))
+            with ignoring("Experiment logs directory"):  # a resumed run logs its earlier epochs again
+                logger.log_hyperparams(_parameters(recorded))
     except InputError:
         raise
     except Exception as error:  # each tracker has its own
@@ -56,7 +54,7 @@ def log_figures(logger: Any, recorded: dict[str, Any], metrics: dict[str, Any]) 
             logger.log_metrics(figures, step=0)
         logger.finalize("success")
     except Exception as error:
-        metrics["warnings"].append(f"trainer.logger did not take the final figures ({cause_of(error)}).")
+        warn(DataWarning(f"trainer.logger did not take the final figures ({cause_of(error)})."))
 
 
 def _built(settings: TrainSettings, folder: Path | None) -> Any:

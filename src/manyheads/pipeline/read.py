@@ -1,117 +1,83 @@
-"""A user's training rows, with their validation and test rows, as one data set."""
+"""A user's training rows, with their validation and test rows, as one data set. A table is not yet encoded."""
 
 import hashlib
 import os
-from dataclasses import replace
-from functools import reduce
-from itertools import accumulate, combinations
+from dataclasses import dataclass, field, replace
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import torch
 
-from manyheads.data.classes import unite
+from manyheads.data.checks import refuse_a_measurement, refuse_rows_that_are_no_data
+from manyheads.data.classes import places_of, unite
 from manyheads.data.dataset import Dataset, Split
-from manyheads.data.duplicates import copies_in_matrix, joined_groups
-from manyheads.data.tags import tag_labels
+from manyheads.data.duplicates import connected, equal_rows
+from manyheads.data.rows import Roles, Rows, as_input, family_of, read_rows
 from manyheads.errors import InputError, listed
-from manyheads.io.formats import IMAGE_SUFFIXES, TABLE_FORMATS, existing_file, format_of, is_table_name
-from manyheads.io.frames import as_frame, frame_table
+from manyheads.io.arrays import from_first_index
+from manyheads.io.dialect import end_to_end
+from manyheads.io.formats import IMAGE_SUFFIXES, format_of, is_table_name
+from manyheads.io.frames import is_column, is_frame
 from manyheads.io.images import IMAGE, LABEL, refuse_folders_of_splits
 from manyheads.io.table import Source, Table, loosely
-from manyheads.io.tables import read_batches
-from manyheads.pipeline.reading.checksums import file_checksum
-from manyheads.pipeline.reading.features import copies_in_table, feature_names, schema_learner
-from manyheads.pipeline.reading.labelled import Labelled, Roles, labelled_table, named
-from manyheads.pipeline.reading.labelled_arrays import (
-    joined_arrays,
-    labelled_array_file,
-    labelled_arrays,
-    labelled_libsvm,
-)
-from manyheads.pipeline.reading.origins import Origins
-from manyheads.pipeline.reading.times import warn_of_earlier_rows
-from manyheads.pipeline.settings import FileSettings, names_in
-from manyheads.preprocessing.embedded import holds_images, image_hashes
-from manyheads.preprocessing.inference import EncoderFor
-from manyheads.preprocessing.joining import joined_tables
+from manyheads.keys import names_in
+from manyheads.matrix import Matrix, as_tensor, stacked
+from manyheads.pipeline.settings import FileSettings
+from manyheads.pipeline.tables import TrainingTable
+from manyheads.preprocessing.inputs import ArrayInputs
 
 _IN_MEMORY = {"train": "the data", "val": "the validation data", "test": "the test data"}
 _TEXT = "text"  # the column of texts that were given alone
+_FOR_TABLES = ("columns", "drop", "categorical", "text", "id")
+# Each table keeps its options, which must not keep the rows alive.
+_NO_ROWS: dict[str, Any] = dict.fromkeys(("path", "val_path", "test_path"))
 Given = dict[str, dict[str, Any]]  # for each split, its files or rows in memory, by what messages call them
 
 
-def load_rows(settings: FileSettings, multilabel: bool, encoder_for: EncoderFor) -> Dataset:
+@dataclass
+class Read:
+    dataset: Dataset
+    origins: dict[str, Table] = field(default_factory=dict)  # of the rows of each split that was given
+    table: TrainingTable | None = None
+    notes: list[str] = field(default_factory=list)
+    checksums: dict[str, str] = field(default_factory=dict)  # of the files, if they hold all that is used
+
+
+def read_files(settings: FileSettings, multilabel: bool) -> Read:
     settings = _with_bare_texts_as_tables(settings)
     given = _given(settings)
-    names = {split: " and ".join(parts) for split, parts in given.items()}
-    families = {_family(rows) for parts in given.values() for rows in parts.values()}
-    if len(families) > 1:
-        raise InputError(f"{listed(list(names.values()))} must be all tables, all arrays or all LIBSVM.")
-    if families != {"table"} and any(
-        map(names_in, (settings.columns, settings.drop, settings.categorical, settings.text, settings.id))
-    ):
-        raise InputError(
-            "data.columns, data.drop, data.categorical, data.text and data.id are for tables, "
-            f"and {names['train']} is not one."
-        )
-    roles = _roles(settings, given, multilabel)
+    family = _family(given, settings)
+    files = _labelled_files(given, settings, multilabel)
+    labels: Any = {
+        split: {f"{one.table.source.name} ({split})": one.labels for one in own} for split, own in files.items()
+    }
+    classes = unite(labels["train"], labels.get("val", {}) | labels.get("test", {}))
+    notes = [note for own in files.values() for rows in own for note in _notes(rows, len(own) > 1)]
 
-    extras: dict[str, Any] = {}
-    if families == {"table"}:
-        files, origins = _tables(given, roles, settings)
-        features = feature_names(files["train"], roles["train"], settings)
-        extras["learn_inputs"] = schema_learner(files["train"], features, roles["train"], settings, encoder_for)
-        copies = copies_in_table(files["train"].features, features, settings)
+    table, inputs = None, None
+    features: dict[str, Any]
+    if family == "table":
+        table = TrainingTable(files, settings, notes)
+        origins = features = table.tables
     else:
-        if families == {"libsvm"}:
-            read, extras["inputs"] = labelled_libsvm(given, roles["train"])
-        else:
-            read = {split: _arrays(parts, roles[split]) for split, parts in given.items()}
-        _check_widths(read)
-        files = {split: joined_arrays(parts) for split, parts in read.items()}
-        origins = {
-            split: _origins(given[split], [len(one.features) for one in parts.values()])
-            for split, parts in read.items()
-        }
-        copies = copies_in_matrix(files["train"].features)
-    if copies is not None and files["train"].times is None:
-        _keep_together(files["train"], copies)
+        inputs = _align_libsvm(files) if family == "libsvm" else None
+        origins = {split: end_to_end([rows.table for rows in own]) for split, own in files.items()}
+        features = _matrices(files)
+    splits = {split: _split(features[split], own, classes) for split, own in files.items()}
+    if splits["train"].times is None:
+        _keep_together(splits["train"], table.duplicates() if table else [equal_rows(splits["train"].features)], notes)
 
-    classes, places = unite({f"{names[split]} ({split})": file.labels for split, file in files.items()})
-    for (split, file), place in zip(files.items(), places, strict=True):
-        target = file.labels.target(len(file.features), place, len(classes))
-        extras[split] = Split(file.features, target, file.weight, file.groups, file.origin, file.times)
-    extras |= {"origins": origins, "checksums": _checksums(given, roles)}
-    if families == {"table"} and extras["checksums"]:
-        extras["checksums"] |= _checksums_of_images(files, features)
-    extras["notes"] = [note for file in files.values() for note in file.notes]
     first, *others = (Path(name).name for name in given["train"])
     name = " and ".join([first, *others]) if len(others) < 2 else f"{first} and {len(others)} more"
-    return Dataset(classes, name=name, test_fraction=settings.test_fraction, **extras)
-
-
-def _given(settings: FileSettings) -> Given:
-    if settings.path is None:
-        raise InputError("data=file needs data.path=FILE.")
-    paths = {"train": settings.path, "val": settings.val_path, "test": settings.test_path}
-    parts = [(split, _file_or_rows(one)) for split, rows in paths.items() if rows is not None for one in _several(rows)]
-    for (split, rows), (other, again) in combinations(parts, 2):
-        if rows is again or (isinstance(rows, Path) and isinstance(again, Path) and rows.samefile(again)):
-            what = f"file, {rows}" if isinstance(rows, Path) else "data"
-            if split == other:
-                raise InputError(f"the same {what} is given twice. Give it once.")
-            if split == "train":
-                raise InputError(
-                    f"data.{other}_path is the training {what}. Leave it out, and rows are held out for you."
-                )
-    given: Given = {}
-    for split, rows in parts:
-        own = given.setdefault(split, {})
-        in_memory = f"table {len(own) + 1}" if len(_several(paths[split])) > 1 else _IN_MEMORY[split]
-        own[str(rows) if isinstance(rows, Path) else in_memory] = rows
-    return given
+    dataset = Dataset(classes, name=name, test_fraction=settings.test_fraction, inputs=inputs, **splits)
+    checksums = _checksums(given, settings)
+    return Read(
+        dataset, origins, table, notes, checksums | table.image_checksums() if table and checksums else checksums
+    )
 
 
 def _with_bare_texts_as_tables(settings: FileSettings) -> FileSettings:
@@ -119,9 +85,10 @@ def _with_bare_texts_as_tables(settings: FileSettings) -> FileSettings:
     changes: dict[str, Any] = {}
     for split in ("", "val_", "test_"):
         rows, target = getattr(settings, f"{split}path"), getattr(settings, f"{split}target")
-        is_flat = isinstance(rows, list | tuple) or getattr(rows, "ndim", None) == 1
+        is_flat = isinstance(rows, list | tuple) or is_column(rows)
         if not is_flat or isinstance(target, str) or not hasattr(target, "__len__") or len(target) != len(rows):
             continue
+        rows = rows.to_pylist() if hasattr(rows, "to_pylist") else rows
         strings = [str(one).lower() for one in rows if isinstance(one, str | os.PathLike)]
         if not all(map(is_table_name, strings)):
             name = IMAGE if strings[0].endswith(IMAGE_SUFFIXES) else _TEXT
@@ -129,150 +96,185 @@ def _with_bare_texts_as_tables(settings: FileSettings) -> FileSettings:
     return replace(settings, **changes)
 
 
-def _several(rows: Any) -> list[Any]:
-    are_inputs = isinstance(rows, list | tuple) and all(
-        isinstance(one, str | os.PathLike | pd.DataFrame) for one in rows
-    )
-    if are_inputs and not rows:
-        raise InputError("the list of files is empty; give at least one.")
-    return list(rows) if are_inputs else [rows]
+def _given(settings: FileSettings) -> Given:
+    if settings.path is None:
+        raise InputError(f"there is nothing to read; give {settings.key('path')}.")
+    given: # Each table keeps its options, which must not keep the rows alive.
+_NO_ROWS: dict[str, Any] = dict.fromkeys(("path", "val_path", "test_path"))
+Given = {}
+    for split, rows in {"train": settings.path, "val": settings.val_path, "test": settings.test_path}.items():
+        are_several = isinstance(rows, list | tuple) and all(
+            isinstance(one, str | os.PathLike) or (is_frame(one) and not isinstance(one, dict | list)) for one in rows
+        )
+        if are_several and not rows:
+            raise InputError("the list of files is empty; give at least one.")
+        for number, one in enumerate(map(as_input, rows if are_several else [] if rows is None else [rows]), 1):
+            name = str(one) if isinstance(one, Path) else f"table {number}" if are_several else _IN_MEMORY[split]
+            if name in given.setdefault(split, {}):
+                raise InputError(f"the same file, {name}, is given twice. Give it once.")
+            given[split][name] = one
+    parts = [(split, name, rows) for split, own in given.items() for name, rows in own.items()]
+    for (split, name, rows), (other, _, again) in combinations(parts, 2):
+        is_file = isinstance(rows, Path) and isinstance(again, Path)
+        if (rows.samefile(again) if is_file else rows is again) and split in (other, "train"):
+            if split == other:
+                raise InputError(f"{name} is given twice. Give it once.")
+            what = f"file, {rows}" if is_file else "data"
+            raise InputError(
+                f"{settings.key(f'{other}_path')} is the training {what}. Leave it out, and rows are held out."
+            )
+    return given
 
 
-def _file_or_rows(rows: Any) -> Any:
-    if isinstance(rows, str | os.PathLike):
-        return existing_file(os.fspath(rows))
-    has_names = isinstance(rows, dict) or hasattr(rows, "to_pandas")
-    return as_frame(rows) if has_names or (isinstance(rows, list) and isinstance(rows[0], dict)) else rows
+def _family(given: Given, settings: FileSettings) -> str:
+    family, *others = {family_of(rows) for own in given.values() for rows in own.values()}
+    if others:
+        raise InputError(
+            f"{listed([name for own in given.values() for name in own])} must be all tables, all arrays or all LIBSVM."
+        )
+    if family != "table" and (keys := [settings.key(key) for key in _FOR_TABLES if names_in(getattr(settings, key))]):
+        raise InputError(f"{keys[0]} is for tables, and {next(iter(given['train']))} is not one.")
+    return family
 
 
-def _family(rows: Any) -> str:
-    if isinstance(rows, Path):
-        kind = format_of(rows)
-        return "table" if kind in TABLE_FORMATS else "libsvm" if kind == "libsvm" else "array"
-    return "table" if isinstance(rows, pd.DataFrame) else "array"
+def _labelled_files(given: Given, settings: FileSettings, multilabel: bool) -> dict[str, list[Rows]]:
+    """The training files settle the classes, the separator and the tags' separator for the others."""
+    first = next(iter(given["train"].values()))
+    is_images = isinstance(first, Path) and first.is_dir() and format_of(first) == "images"
+    target = LABEL if is_images and settings.target is None else settings.target
+    others = {role: one for role in ("weight", "group", "time") if (one := getattr(settings, role)) is not None}
+    roles = Roles({"target": target} | others, multilabel)
+    files = {"train": _read_each(given["train"], roles, settings)}
+    training = files["train"][0]
+    assert training.labels
+    if len(separators := {rows.tag_separator for rows in files["train"]} - {None}) > 1:
+        raise InputError(f"the training files part their tags by {listed(list(separators))}. Make them agree.")
+    for split in given.keys() - {"train"}:
+        own_target = getattr(settings, f"{split}_target")
+        if own_target is None and not ("target" in training.names or isinstance(first, Path)):
+            raise InputError(f"{_IN_MEMORY[split]} needs a target of its own; give it as a pair (features, target).")
+        is_npy = isinstance(first, Path) and format_of(first) == "npy"
+        own = replace(
+            roles,
+            given={"target": target if own_target is None and not is_npy else own_target},
+            classes=training.labels.names,
+            tag_separator=next(iter(separators), None),
+            usual_separator=training.table.source.separator,
+            usual_weight=next(iter(training.names.get("weight", [])), None),
+        )
+        files[split] = _read_each(given[split], own, settings)
+    return {split: files[split] for split in given}
 
 
-def _roles(settings: FileSettings, given: Given, multilabel: bool) -> dict[str, Roles]:
-    first = {split: next(iter(parts.values())) for split, parts in given.items()}
-    target, weight, group, time = (
-        _role(value, first["train"]) for value in (settings.target, settings.weight, settings.group, settings.time)
-    )
-    if target is None and isinstance(first["train"], Path) and first["train"].is_dir():
-        target = LABEL
-    roles = {"train": Roles(multilabel, target, weight, group, time)}
-    for split, own in (("val", settings.val_target), ("test", settings.test_target)):
-        if split in given:
-            is_npy = isinstance(first[split], Path) and format_of(first[split]) == "npy"
-            if own is None and target is not None and not named(target):
-                raise InputError(
-                    f"{_IN_MEMORY[split]} needs a target of its own; give it as a pair (features, target)."
-                )
-            roles[split] = Roles(multilabel, target if own is None and not is_npy else _role(own, first[split]))
-    return roles
+def _read_each(given: dict[str, Any], roles: Roles, settings: FileSettings) -> list[Rows]:
+    for path in (one for one in given.values() if isinstance(one, Path)):
+        if path.is_dir() and format_of(path) == "images":
+            refuse_folders_of_splits(path, Source(str(path), settings))
+        if len(given) > 1 and format_of(path) == "npy":
+            raise InputError("several .npy files cannot each name their labels; save them as .npz, or join them.")
+    files = list(read_rows(given, roles, replace(settings, **_NO_ROWS)))
+    for rows in files:
+        target = rows.columns["target"][0]
+        if not rows.labels:
+            raise InputError(f"{rows.table.source.name} has no rows with a label in column {target.name!r}.")
+        if not roles.multilabel:
+            refuse_rows_that_are_no_data(rows.table, rows.labels)
+            are_classes = target.is_categorical or loosely(target.name) in map(loosely, names_in(settings.categorical))
+            if roles.classes is None and not (are_classes or rows.class_names):
+                refuse_a_measurement(target, rows.labels, is_of_a_table=rows.array is None)
+    return files
 
 
-def _role(value: Any, rows: Any) -> Any:
-    """Beside rows in memory, a list holds values and not names, if it has one for each row."""
-    value = list(value) if isinstance(value, pd.Index | range) else value
-    if isinstance(rows, Path) or not isinstance(value, list | tuple):
-        return value
-    return pd.Series(list(value)) if _family(rows) == "array" or len(value) == len(rows) else value
+def _notes(rows: Rows, is_one_of_several: bool) -> list[str]:
+    table, source, left_out = rows.table, rows.table.source, rows.unlabelled
+    columns = f" and {len(table.names):,} columns" if rows.array is None else ""
+    notes = [f"Read {len(table) + len(left_out):,} rows{columns} from {source.title}.", *source.notes]
+    if len(left_out):
+        first = source.place(left_out[0]) if is_one_of_several else f"{source.unit} {left_out[0]}"
+        notes.append(f"Left out {len(left_out):,} rows that have no label, the first at {first}.")
+    return notes
 
 
-def _tables(
-    given: Given, roles: dict[str, Roles], settings: FileSettings
-) -> tuple[dict[str, Labelled], dict[str, Origins]]:
-    files: dict[str, Labelled] = {}
-    origins: dict[str, Origins] = {}
-    dropped, picked = ({loosely(name) for name in names_in(key)} for key in (settings.drop, settings.columns))
-    required = {loosely(name) for name in roles["train"].names}
-
-    def is_needed(name: str) -> bool:
-        return loosely(name) in required or (loosely(name) not in dropped and (not picked or loosely(name) in picked))
-
-    for split, parts in given.items():
-        own, usual = roles[split], files["train"].features.source.separator if files else None
-        tables = [_table(rows, name, own.names, settings, usual) for name, rows in parts.items()]
-        names = [
-            name
-            for key in (own.target, own.group, settings.categorical, settings.text, settings.id)
-            for name in named(key)
-        ]
-        if own.multilabel and len(tables) > 1 and len(named(own.target)) == 1:
-            _check_tag_separators(tables, named(own.target))
-        table = joined_tables(tables, is_needed, names)
-        if files and files["train"].times is not None and isinstance(settings.time, str):
-            warn_of_earlier_rows(files["train"].times, table, settings.time)
-        if files:
-            has_weight = any(map(table.has, named(roles["train"].weight)))
-            weight = roles["train"].weight if has_weight else None
-            own = replace(own, weight=weight, tag_separator=files["train"].labels.separator)
-        files[split] = labelled_table(table, own, names_in(settings.categorical), is_training=not files)
-        origins[split] = replace(_origins(parts, [len(one) for one in tables]), table=table)
-    return files, origins
+def _align_libsvm(files: dict[str, list[Rows]]) -> ArrayInputs:
+    """Features count from 1 unless an index 0 appears. The training files alone settle how many there are."""
+    every = [rows for own in files.values() for rows in own]
+    first_index = int(not any((rows.array.indices == 0).any() for rows in every))
+    width = max(rows.array.shape[1] for rows in files["train"]) - first_index
+    for rows in every:
+        rows.array = from_first_index(rows.array, first_index, width, Path(rows.table.source.name))
+    return ArrayInputs(width, first_index)
 
 
-def _check_tag_separators(tables: list[Table], target: list[str]) -> None:
-    separators = {table.source.title: tag_labels(table.columns(target)).separator for table in tables}
-    if len({*separators.values()} - {None}) > 1:
-        found = ", ".join(f"{mark!r} in {name}" for name, mark in separators.items() if mark)
-        raise InputError(f"the tags are parted by {found}. Make them agree.")
-
-
-def _table(rows: Any, name: str, required: list[str], settings: FileSettings, usual_separator: str | None) -> Table:
-    if isinstance(rows, Path):
-        if rows.is_dir():
-            refuse_folders_of_splits(rows)
-        return Table.joined(list(read_batches(rows, required, settings, usual_separator)))
-    return frame_table(rows, Source(name, settings))
-
-
-def _arrays(parts: dict[str, Any], roles: Roles) -> dict[str, Labelled]:
-    if len(parts) > 1 and any(format_of(path) == "npy" for path in parts.values()):
-        raise InputError("several .npy files cannot each name their labels; save them as .npz, or join them.")
-    return {
-        name: labelled_array_file(rows, roles) if isinstance(rows, Path) else labelled_arrays(rows, roles, name)
-        for name, rows in parts.items()
+def _matrices(files: dict[str, list[Rows]]) -> dict[str, Matrix]:
+    matrices = {split: list(map(_matrix, own)) for split, own in files.items()}
+    widths = {
+        rows.table.source.name: matrix.width
+        for split, own in files.items()
+        for rows, matrix in zip(own, matrices[split], strict=True)
     }
-
-
-def _check_widths(read: dict[str, dict[str, Labelled]]) -> None:
-    widths = {name: file.features.width for parts in read.values() for name, file in parts.items()}
     if len(set(widths.values())) > 1:
         found = ", ".join(f"{name} has {width}" for name, width in widths.items())
         raise InputError(f"all rows must have the same number of features, but {found}.")
+    return {split: own[0] if len(own) == 1 else stacked(own) for split, own in matrices.items()}
 
 
-def _origins(parts: dict[str, Any], sizes: list[int]) -> Origins:
-    indices = [rows.index for rows in parts.values() if isinstance(rows, pd.DataFrame)]
-    index = reduce(lambda first, second: first.append(second), indices) if len(indices) == len(parts) else None
-    return Origins(list(parts) if len(parts) > 1 else [], [0, *accumulate(sizes[:-1])], index=index)
+def _matrix(rows: Rows) -> Matrix:
+    name = rows.table.source.name
+    if (array := as_tensor(rows.array, f"{name}: features")).ndim < 2 or not array.numel():
+        raise InputError(f"{name}: features have shape {tuple(array.shape)}; give one row of numbers for each target.")
+    matrix = ArrayInputs(None).encode(array)
+    matrix = matrix if rows.kept is None else matrix.subset(torch.from_numpy(rows.kept))
+    matrix.check_finite(name)
+    return matrix if array.ndim > 2 else replace(matrix, row_shape=None)
 
 
-def _keep_together(file: Labelled, copies: np.ndarray) -> None:
-    file.groups = joined_groups(copies, file.groups)
-    repeats = len(copies) - copies.max() - 1
-    file.notes.append(f"{repeats:,} rows are duplicates of others. Duplicates stay on one side of every split.")
+def _split(features: Any, files: list[Rows], classes: list[Any]) -> Split:
+    def joined(parts: list[Any]) -> Any:
+        return None if any(part is None for part in parts) else np.concatenate(parts)
+
+    targets = [
+        one.labels.target(len(one.table), places_of(one.labels, classes), len(classes)) for one in files if one.labels
+    ]
+    groups = None
+    if files[0].groups is not None:
+        codes = pa.concat_arrays([rows.groups for rows in files]).dictionary_encode().indices.fill_null(-1).to_numpy()
+        groups = np.where(codes < 0, len(codes) + np.arange(len(codes)), codes)  # a row with none is alone
+    weight, times = joined([rows.weight for rows in files]), joined([rows.times for rows in files])
+    return Split(features, torch.cat(targets), weight, groups, times=times)  # type: ignore[arg-type]
 
 
-def _checksums(given: Given, roles: dict[str, Roles]) -> dict[str, str]:
-    """Of the files, if they hold all that is used."""
+def _keep_together(train: Split, duplicates: list[np.ndarray | None], notes: list[str]) -> None:
+    if not (partitions := [keys for keys in duplicates if keys is not None]):
+        return
+    groups = connected(partitions)
+    if repeats := len(groups) - groups.max() - 1:
+        train.groups = torch.from_numpy(groups if train.groups is None else connected([groups, train.groups.numpy()]))
+        notes.append(f"{repeats:,} rows are duplicates of others. Duplicates stay on one side of every split.")
+
+
+def _checksums(given: Given, settings: FileSettings) -> dict[str, str]:
+    roles = [getattr(settings, role) for role in ("target", "val_target", "test_target", "weight", "group", "time")]
+    if not all(isinstance(role, str | int | list | tuple | None) for role in roles):
+        return {}
     files: dict[str, Path] = {}
-    for split, parts in given.items():
-        for number, rows in enumerate(parts.values(), 1):
-            if not isinstance(rows, Path) or any(not named(role) for role in roles[split].given):
+    for split, own in given.items():
+        for number, rows in enumerate(own.values(), 1):
+            if not isinstance(rows, Path):
                 return {}
-            beside = roles[split].names if format_of(rows) == "npy" else []
-            files[split if len(parts) == 1 else f"{split} {number}"] = rows
-            files |= {f"{split}: {name}": existing_file(name) for name in beside}
-    return {name: file_checksum(file) for name, file in files.items()}
+            files[split if len(own) == 1 else f"{split} {number}"] = rows
+            if format_of(rows) == "npy":
+                beside = [roles[0], *roles[3:]] if split == "train" else [getattr(settings, f"{split}_target")]
+                files |= {f"{split}: {name}": as_input(name) for name in beside if isinstance(name, str)}
+    return {name: _checksum(file) for name, file in files.items()}
 
 
-def _checksums_of_images(files: dict[str, Labelled], features: list[str]) -> dict[str, str]:
-    table = files["train"].features
-    names = [column.name for column in map(table.column, table.find(features)) if holds_images(column)]
-    return {
-        f"{split}: {column.name}": hashlib.sha256(b"".join(image_hashes(column))).hexdigest()
-        for split, file in files.items()
-        for column in file.features.columns(names)
-    }
+def _checksum(path: Path) -> str:
+    """Of a folder of images, only its files' names, since the images have checksums of their own."""
+    if not path.is_dir():
+        with path.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    files = sorted(path.glob("**/[!.]*"))
+    contents = [_checksum(file) for file in files if file.is_file()] if format_of(path) == "Parquet" else []
+    return hashlib.sha256(
+        repr([*sorted(file.relative_to(path).parts for file in files), *contents]).encode()
+    ).hexdigest()

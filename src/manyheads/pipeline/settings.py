@@ -50,7 +50,7 @@ class FileSettings(ParseOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.time is not None and self.group is not None:
-            raise InputError("data.time cuts at a moment, and so would cut through the groups of data.group. Give one.")
+            raise InputError(f"{self.key('time')} cuts at a moment, and so would cut through groups. Give one.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,6 +149,7 @@ class TrainSettings(Keys):
     coverage_per_class: bool = key(False, "hold that coverage for each class")
     seed: int = key(0, "of the splits and of training", SEED)
     device: Device = key("auto", "or cpu, or cuda")
+    progress: bool = key(True, "tell on stderr how far long work is")
     out: str | None = key(None, "the run's folder", TEXT)
     resume: bool = key(False, "finish the interrupted run or sweep in out")
 
@@ -230,6 +231,7 @@ class PredictSettings(ParseOptions):
         None, "for the positive one of two classes, or all labels, in place of the saved one", SHARE
     )
     device: Device = key("auto", "or cpu, or cuda")
+    progress: bool = key(True, "tell on stderr how far long work is")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -242,16 +244,10 @@ class EvaluateSettings(ParseOptions):
     weight: Any = key(None, "a column of row weights, if not that of training", TEXT)
     out: str | None = key(None, "a new folder, for report.html, metrics.json and predictions.csv", TEXT)
     device: Device = key("auto", "or cpu, or cuda")
+    progress: bool = key(True, "tell on stderr how far long work is")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("model", "input"):
             if getattr(self, name) is None:
                 raise InputError(f"{name} is not set; give {TEXT.expected}.")
-
-
-def names_in(value: Any) -> list[str]:
-    """Of a key that takes one column or several."""
-    if value is None:
-        return []
-    return [str(value)] if isinstance(value, str | int) else [str(name) for name in value]

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from manyheads.keys import spelled
+
 _NO_GAIN = 0.95  # of the log loss that the frequencies alone give
 _TELLING_AUC = 0.6
 _FEW_ROWS = 10  # for each class
@@ -44,8 +46,9 @@ def _knows_something(figures: dict[str, Any]) -> bool:
 
 
 def _cause(metrics: dict[str, Any]) -> str:
-    if texts := [name for name, outcome in metrics["columns"].items() if outcome.endswith("different values)")]:
-        return f"What tells the rows apart may be in {texts[0]!r}, which was left out. If it is text, give data.text."
+    if texts := metrics["identifiers"]:
+        remedy = f"If it is text, give {spelled('data.text')}."
+        return f"What tells the rows apart may be in {texts[0]!r}, which was left out. {remedy}"
     if metrics["rows"]["train"] < _FEW_ROWS * len(metrics["classes"]):
         return "There are probably too few rows for so many classes."
     if metrics["fit"]["kind"] == "sgd":

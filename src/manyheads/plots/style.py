@@ -2,7 +2,6 @@
 
 import base64
 import io
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +11,8 @@ from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
+
+from manyheads.errors import ignoring
 
 INK, MUTED, FAINT, BLUE, ORANGE = "#1f2933", "#616e7c", "#d9dee3", "#2166ac", "#d9731a"
 PALETTE = [BLUE, ORANGE, "#2a9d6f", "#b5369a", "#c9a400", "#4fb3d9", "#8c564b", "#7a5cc7", "#d1495b", "#6b7b33"]
@@ -37,8 +38,7 @@ def styled() -> Iterator[None]:
         "legend.frameon": False,
     }
     settings |= dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK)
-    with matplotlib.rc_context(settings), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    with matplotlib.rc_context(settings), ignoring("Glyph .* missing"):
         yield
 
 

@@ -2,9 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from importlib import import_module
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -12,7 +13,6 @@ from torch import Tensor
 
 from manyheads.errors import InputError, listed
 from manyheads.matrix import Matrix, as_tensor, is_sparse
-from manyheads.preprocessing.profile import Profile
 
 PLAIN_BLOCK = "other columns"
 
@@ -34,10 +34,6 @@ class Inputs(ABC):
         return None
 
     @property
-    def has_profile(self) -> bool:
-        return False
-
-    @property
     def encoders(self) -> dict[str, Any]:
         """The pretrained ones, by their kind."""
         return {}
@@ -46,13 +42,10 @@ class Inputs(ABC):
         """The features that belong together, by a name."""
         return {}
 
-    def with_profile(self, training: Matrix) -> Self:
-        """The same encoding, with what it needs to tell later whether other rows are unlike these."""
-        return self
-
-    def moved_columns(self, profile: Profile) -> dict[str, str]:
-        """Those that are far from what they were in training, in rows of this `profile`, each with a few words."""
-        return {}
+    @contextmanager
+    def encoding(self) -> Iterator[Callable[[Any], Matrix]]:
+        """For the batches of one file."""
+        yield self.encode
 
     def columns_of(self, rows: Any, name: str) -> list[Any]:
         """The column of that name, in a list."""
@@ -154,11 +147,3 @@ class TokenInputs(Inputs):
 
     def example(self, dtype: torch.dtype) -> Tensor:
         return torch.arange(5 * self.context).view(5, -1) % self.vocabulary_size
-
-
-def inputs_from_json(saved: dict[str, Any], encoders: dict[str, Any]) -> Inputs:
-    settings = {name: value for name, value in saved.items() if name != "kind"}
-    if saved["kind"] == "table":  # which needs pyarrow, and so is loaded only for the models that use it
-        return import_module("manyheads.preprocessing.schema").Schema.from_json(encoders, **settings)
-    kinds: list[Any] = [ArrayInputs, PixelInputs, TokenInputs]
-    return {known.kind: known for known in kinds}[saved["kind"]](**settings)

@@ -1,180 +1,175 @@
 """What training understood of a table. It is saved with the model, and is all that later reading uses."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from scipy import sparse
+import pyarrow as pa
 
-from manyheads.errors import InputError, listed
-from manyheads.io.cells import Findings
-from manyheads.io.dialect import DecimalMarks
+from manyheads.errors import InputError
+from manyheads.io.dialect import Dialect
 from manyheads.io.formats import existing_file
+from manyheads.io.frames import given_columns, is_column
+from manyheads.io.layout import Layout, without_empty_rows
 from manyheads.io.options import ParseOptions
-from manyheads.io.table import Table
+from manyheads.io.table import Source, Table, loosely
 from manyheads.matrix import Matrix
-from manyheads.preprocessing.columns import Categories, ColumnEncoder, Date, Duration, Number, Vector
-from manyheads.preprocessing.embedded import Embedded, EmbeddedImage, EmbeddedText
-from manyheads.preprocessing.inference import EncoderFor, infer_feature
+from manyheads.preprocessing.categories import Categories, Codes
+from manyheads.preprocessing.drift import Profile
+from manyheads.preprocessing.encoding import TableEncoder
 from manyheads.preprocessing.inputs import PLAIN_BLOCK, Inputs
-from manyheads.preprocessing.layout import Layout, without_empty_rows
-from manyheads.preprocessing.profile import Profile
+from manyheads.preprocessing.quantities import Number
+from manyheads.preprocessing.terms import Findings, Term
+from manyheads.preprocessing.vectors import Embedded, Vector
 from manyheads.preprocessing.words import Words
 
+_NO_OPTIONS = ParseOptions()
 _KINDS: dict[str, Any] = {
-    kind.kind: kind for kind in (Number, Date, Duration, Categories, Vector, Words, EmbeddedText, EmbeddedImage)
+    **dict.fromkeys(("number", "date", "duration"), Number),
+    **dict.fromkeys(("text", "image"), Embedded),
+    **{kind.kind: kind for kind in (Categories, Codes, Vector, Words)},
 }
-_MOST_DENSE_CATEGORIES = 256
 
 
 @dataclass(frozen=True)
 class Schema(Inputs):
     kind: ClassVar[str] = "table"
-    columns: list[ColumnEncoder]  # in the order of their features
+    columns: list[Term]  # in the order of their features
     layout: Layout
     profile: Profile | None = field(default=None, compare=False)  # of the training rows; format 1 has none
-
-    @classmethod
-    def infer(
-        cls, table: Table, asked: dict[str, str | None], targets: Sequence[str], encoder_for: EncoderFor
-    ) -> tuple["Schema", dict[str, str]]:
-        """From the training rows: the schema of the `asked` columns, and what became of each."""
-        source, marks = table.source, DecimalMarks(table)
-        verdicts = {
-            name: infer_feature(table.column(index), marks, asked[name], encoder_for)
-            for name, index in zip(asked, table.find(list(asked)), strict=True)
-        }
-        outcomes = {name: outcome for name, (_, outcome) in verdicts.items()}
-        if not (columns := [encoder for encoder, _ in verdicts.values() if encoder]):
-            reasons = listed([f"{name}: {outcome}" for name, outcome in outcomes.items()]) or "there is only the target"
-            raise InputError(
-                f"{source.name} has no column that can be a feature ({reasons}). "
-                f"Name a column of text with {source.key('text')}, or the columns to use with {source.key('columns')}."
-            )
-        layout = Layout(source.has_header, source.separator, source.options.encoding, table.names, list(targets))
-        return cls(columns, layout), outcomes
 
     @classmethod
     def from_json(
         cls, pretrained: dict[str, Any], columns: list[dict[str, Any]], layout: Any = None, profile: Any = None
     ) -> "Schema":
-        encoders = []
-        for column in columns:
-            pairs = {name: tuple(column[name]) for name in ("bounds", "seen") if column.get(name)}
-            kind = _KINDS[column["kind"]]
-            network = {"encoder": pretrained[column["kind"]]} if issubclass(kind, Embedded) else {}
-            encoders.append(kind(**column | pairs | network))
-        return cls(encoders, Layout(**layout or {}), profile and Profile.from_json(**profile))
+        terms = [_term_from_json(column, pretrained) for column in columns]
+        return cls(terms, Layout(**layout or {}), profile and Profile.from_json(**profile))
 
     def to_json(self) -> dict[str, Any]:
-        encoders: list[Any] = self.columns
-        columns = [{one.name: getattr(own, one.name) for one in fields(own) if one.compare} for own in encoders]
+        terms: list[Any] = self.columns
+        columns = [{one.name: getattr(term, one.name) for one in fields(term) if one.compare} for term in terms]
         profile = self.profile and self.profile.to_json()
         return {"kind": self.kind, "columns": columns, "layout": asdict(self.layout), "profile": profile}
 
-    @property
-    def encoders(self) -> dict[str, Any]:
-        return {column.kind: column.encoder for column in self.columns if isinstance(column, Embedded)}
-
-    def spans(self) -> list[tuple[ColumnEncoder, slice]]:
-        """Each column with its features."""
-        ends = accumulate(column.width for column in self.columns)
-        return [(column, slice(end - column.width, end)) for column, end in zip(self.columns, ends, strict=True)]
-
-    def blocks(self) -> dict[str, list[int]]:
-        """The features of each text, image and vector, and then those of all other columns together."""
-        blocks = {}
-        plain: list[int] = []
-        for column, span in self.spans():
-            if isinstance(column, Vector | Words):
-                blocks[column.name] = list(range(span.start, span.stop))
-            else:
-                plain += range(span.start, span.stop)
-        return blocks | ({PLAIN_BLOCK: plain} if plain else {})
-
-    @property
+    @cached_property
     def names(self) -> list[str]:
-        return [encoder.name for encoder in self.columns]
+        """Of the columns that it reads."""
+        return list(dict.fromkeys(term.name for term in self.columns))
 
-    @property
+    @cached_property
     def width(self) -> int:
-        return sum(encoder.width for encoder in self.columns)
+        return sum(term.width for term in self.columns)
 
     @property
     def feature_names(self) -> list[str]:
-        return [name for encoder in self.columns for name in encoder.feature_names]
+        return [name for term in self.columns for name in term.feature_names]
 
     @property
-    def has_profile(self) -> bool:
-        return self.profile is not None
+    def encoders(self) -> dict[str, Any]:
+        return {term.kind: term.encoder for term in self.columns if isinstance(term, Embedded)}
+
+    @property
+    def image_names(self) -> list[str]:
+        return [term.name for term in self.columns if term.kind == "image"]
+
+    def spans(self) -> list[tuple[Term, slice]]:
+        """Each term with its features."""
+        ends = accumulate(term.width for term in self.columns)
+        return [(term, slice(end - term.width, end)) for term, end in zip(self.columns, ends, strict=True)]
+
+    def blocks(self) -> dict[str, list[int]]:
+        """The features of each text, image and vector, and then those of all other columns together."""
+        blocks: dict[str, list[int]] = {}
+        for term, span in self.spans():
+            name = (
+                term.name if isinstance(term, Vector | Words) else "codes" if isinstance(term, Codes) else PLAIN_BLOCK
+            )
+            blocks.setdefault(name, []).extend(range(span.start, span.stop))
+        return dict(sorted(blocks.items(), key=lambda block: block[0] == PLAIN_BLOCK))
 
     def with_profile(self, training: Matrix) -> Self:
         return replace(self, profile=Profile.of(training))
 
-    def moved_columns(self, profile: Profile) -> dict[str, str]:
-        if self.profile is None:
-            return {}
-        moved = {column.name: column.to_device(self.profile[span], profile[span]) for column, span in self.spans()}
-        return {name: words for name, words in moved.items() if words}
+    def drifted_columns(self, profile: Profile) -> dict[str, str]:
+        """Those that are far from what they were in training, in rows of this `profile`, each with a few words."""
+        assert self.profile
+        drifts = [(term.name, term.drift(self.profile[span], profile[span])) for term, span in self.spans()]
+        return {name: words for name, words in drifts if words}
 
-    def encode(self, rows: Any) -> Matrix:
+    def encode(self, rows: Any, **options: Any) -> Matrix:
         """A DataFrame or the like, or a file's path. An array's columns are in the order of training."""
-        ((features, _),) = self.encode_batches([self.table(rows)])
-        return features
+        with self.encoding() as encode:
+            return encode(self.table(rows, ParseOptions.of(options) if options else _NO_OPTIONS))
+
+    @contextmanager
+    def encoding(self, is_training: bool = False) -> Iterator[Callable[[Any], Matrix]]:
+        """For the batches of one file. Odd cells are counted, and warned of at the end."""
+        findings = Findings(skips_the_new=is_training)
+        dialects: list[Dialect] = []
+
+        def encode(table: Table) -> Matrix:
+            if not dialects:
+                # Another separator is a sign of another country, which has another decimal mark.
+                is_alike = table.source.separator in (None, self.layout.separator)
+                dialects.append(Dialect(table, self._spellings if is_alike else self._orders_of_dates))
+            return self._encoder.encode(table, dialects[0], findings)
+
+        yield encode
+        findings.warn()
 
     def columns_of(self, rows: Any, name: str) -> list[Any]:
-        return self.table(rows).columns([name])
+        return self.table(rows, _NO_OPTIONS).columns([name])
 
-    def table(self, rows: Any) -> Table:
+    def table(self, rows: Any, options: ParseOptions) -> Table:
         if isinstance(rows, Table):
             return rows
-        reads_one_column = len(self.columns) == 1 and isinstance(self.columns[0], Words | Embedded)
-        if reads_one_column and isinstance(rows, str) and self.columns[0].kind != "image" and not os.path.exists(rows):
-            raise InputError(f"there is no file {rows!r:.60}. If that is a text to classify, give it in a list.")
-        if reads_one_column and getattr(rows, "ndim", None) == 1 and self.names[0] not in getattr(rows, "index", ()):
-            rows = list(rows)  # a Series is otherwise one row
+        if len(self.names) == 1 and isinstance(self.columns[-1], Words | Embedded):
+            if isinstance(rows, str) and not self.image_names and not os.path.exists(rows):
+                raise InputError(f"there is no file {rows!r:.60}. If that is a text to classify, give it in a list.")
+            if isinstance(rows, list | tuple) and all(isinstance(one, str) for one in rows):
+                return self._of_one_column(pa.array(rows, pa.string()))
+            if is_column(rows) and self.names[0] not in getattr(rows, "index", ()):  # a Series is otherwise one row
+                return self._of_one_column(given_columns(rows, "the input")[0].cells)
         if isinstance(rows, str | os.PathLike):
-            return Table.joined(list(self.read(existing_file(os.fspath(rows)), ParseOptions())))
-        return self.layout.table_of(rows, self.names)
+            whole = Table.of_batches(list(self.read(existing_file(os.fspath(rows)), options)))
+            return without_empty_rows(whole, len(self.names))
+        return self.layout.table_of(rows, self.names, options)
 
     def read(self, path: Path, options: ParseOptions, others: Sequence[str] = ()) -> Iterator[Table]:
         """A file's rows in batches. It must have the `others` as well as the features."""
-        tables = self.layout.read(path, options, self.columns, others)
-        return (without_empty_rows(table, len(self.columns)) for table in tables)
+        kinds = {term.name: term.kind for term in self.columns if not isinstance(term, Codes)}
+        return self.layout.read(path, options, kinds, others)
 
-    def encode_batches(self, tables: Iterable[Table]) -> Iterator[tuple[Matrix, Table]]:
-        """The batches of one file, each with its features. Odd cells are counted, and warned of at the end."""
-        findings, encoders = Findings(), self.columns
-        indices: list[int] = []
-        for table in tables:
-            if not indices:
-                indices = table.find(self.names, "The model was trained with them, so add them; cells may be empty.")
-                marks = DecimalMarks(table)
-                is_alike = table.source.separator in (None, self.layout.separator)
-                pairs = zip(self.columns, indices, strict=True)
-                encoders = [encoder.for_file(table.column(index), marks, is_alike) for encoder, index in pairs]
-            yield self._features(table, encoders, indices, findings), table
-        findings.warn()
+    def _of_one_column(self, cells: Any) -> Table:
+        return Table.numbered(Source("the input"), self.names, [cells], np.arange(len(cells)))
 
-    def _features(self, table: Table, encoders: list[ColumnEncoder], indices: list[int], findings: Findings) -> Matrix:
-        def parts() -> Iterator[Any]:
-            for encoder, index in zip(encoders, indices, strict=True):
-                encoded = encoder.encode(table.column(index))
-                for finding in encoded.findings:
-                    findings.add(finding)
-                yield encoded.features
+    @cached_property
+    def _encoder(self) -> TableEncoder:
+        return TableEncoder(self.spans())
 
-        mostly_zeros = sum(encoder.width for encoder in encoders if isinstance(encoder, Categories | Words))
-        if mostly_zeros > _MOST_DENSE_CATEGORIES:
-            features = sparse.hstack([sparse.csr_array(part, dtype=np.float32) for part in parts()], "csr")
-        else:
-            features, start = np.empty((len(table), self.width), dtype=np.float32), 0
-            for part in parts():
-                features[:, start : start + part.shape[1]] = part if isinstance(part, np.ndarray) else part.toarray()
-                start += part.shape[1]
-        findings.end_batch()
-        return Matrix.of(features)
+    @cached_property
+    def _spellings(self) -> dict[str, str | None]:
+        return {loosely(term.name): term.spelling for term in self.columns if isinstance(term, Number)}
+
+    @property
+    def _orders_of_dates(self) -> dict[str, str | None]:
+        return {name: spelling for name, spelling in self._spellings.items() if spelling not in (".", ",")}
+
+
+def _term_from_json(saved: dict[str, Any], pretrained: dict[str, Any]) -> Term:
+    """Earlier formats kept `size` and `complete`, and had two names for a spelling."""
+    kind, own = (
+        _KINDS[saved["kind"]],
+        {name: value for name, value in saved.items() if name not in ("size", "complete")},
+    )
+    if kind is Number:
+        own.setdefault("spelling", own.pop("decimal", None) or own.pop("order", None))
+        own.pop("order", None)
+        own |= {name: tuple(own[name]) for name in ("bounds", "seen") if own.get(name)}
+    return kind(**own, encoder=pretrained[saved["kind"]]) if kind is Embedded else kind(**own)

@@ -1,25 +1,28 @@
 """Free text with no encoder: TF-IDF of its words and word pairs, and of the runs of letters within its words."""
 
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, ClassVar, Self
+from functools import cached_property, lru_cache
+from itertools import chain, pairwise
+from typing import Any, ClassVar
 
 import numpy as np
-import pyarrow.compute as pc
 from scipy import sparse
 
-from manyheads.io.cells import matches, text_of
-from manyheads.io.dialect import DecimalMarks
+from manyheads.io.cells import caseless, text_of
 from manyheads.io.table import Column
-from manyheads.memory import slices
-from manyheads.preprocessing.columns import Encoded
-from manyheads.preprocessing.drift import moved_words
-from manyheads.preprocessing.profile import Profile
+from manyheads.preprocessing.drift import Profile, drift_of_words
+from manyheads.preprocessing.terms import Encoded, all_missing
 
 MOST_TERMS = 50_000  # of words and pairs, and as many of letters
-_LETTERS_TO_LEARN_FROM, _ROWS_AT_ONCE = 20_000_000, 4096
-_FEWEST_WORDS, _FEWEST_UNSPACED_LETTERS, _SAMPLE_ROWS = 2.5, 5, 1000
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
+_LETTERS_TO_LEARN_FROM = 20_000_000
+_TYPED = dict(zip("‘’“”„–—", '\'\'"""--', strict=True))  # which phones and word processors change
+# In a script without spaces, each letter counts as a word. Digits, decimal or hexadecimal, are none.
+_WORD = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]|(?<![^\W_])(?![\da-f]+(?![^\W_]))[^\W_]+")
+_NEARLY_ALL = 0.9
 
 
 @dataclass(frozen=True)
@@ -31,22 +34,25 @@ class Words:
     words: list[str]
     letters: list[str]  # with a space for a word's edge
     idf: list[float]  # of the words, and then of the letters
+    is_caseless: bool = False  # or only in lower case, as in format 2
     kind: str = "words"
 
     @classmethod
-    def learn(cls, column: Column) -> "Words | None":
+    def learn(cls, column: Column) -> "Words":
         """Of the terms that stand in two rows or more, the commonest are kept."""
-        step = 1 + (pc.sum(pc.utf8_length(text_of(column))).as_py() or 0) // _LETTERS_TO_LEARN_FROM
-        texts = _tokenised(column.subset(np.arange(0, len(column), step)))
-        if not any(map(str.strip, texts)):
-            return None
-        terms, idf = [], []
-        for counts, names in (_count_words(texts, None), _count_letters(texts, None)):
-            rows = np.bincount(counts.indices, minlength=len(names))
-            kept = np.sort(np.argsort(-rows, kind="stable")[: min(MOST_TERMS, (rows >= 2).sum())])
-            terms.append(names[kept].tolist())
-            idf += (np.log((1 + len(texts)) / (1 + rows[kept])) + 1).round(5).tolist()
-        return cls(column.name, terms[0], terms[1], idf) if idf else None
+        texts = text_of(column).to_pylist()
+        texts = _CASELESS.spaced(texts[:: 1 + sum(map(len, texts)) // _LETTERS_TO_LEARN_FROM])
+        terms: list[list[str]] = []
+        idf: list[float] = []
+        for analyser in (_words_and_pairs, _runs_of_letters):
+            try:
+                vectoriser = _vectoriser(analyser, min_df=2, max_features=MOST_TERMS).fit(texts)
+            except ValueError:  # no term repeats
+                terms.append([])
+            else:
+                terms.append(vectoriser.get_feature_names_out().tolist())
+                idf += vectoriser.idf_.astype(float).round(5).tolist()
+        return cls(column.name, terms[0], terms[1], idf, is_caseless=True)
 
     @property
     def width(self) -> int:
@@ -57,79 +63,78 @@ class Words:
         letters = [f"{self.name} letters: {run.replace(' ', '_')}" for run in self.letters]
         return [f"{self.name}: {word}" for word in self.words] + letters
 
-    def for_file(self, column: Column, marks: DecimalMarks, is_like_training: bool) -> Self:
-        return self
+    def drift(self, then: Profile, now: Profile) -> str | None:
+        return drift_of_words(then[: len(self.words)], now[: len(self.words)])
 
     def encode(self, column: Column) -> Encoded:
-        texts = _tokenised(column)
-        parts = [self._tf_idf(texts[run]) for run in slices(len(texts), _ROWS_AT_ONCE)]
-        return Encoded(sparse.vstack(parts, "csr") if parts else sparse.csr_array((0, self.width)), [])
-
-    def to_device(self, then: Profile, now: Profile) -> str | None:
-        return moved_words(then[: len(self.words)], now[: len(self.words)])
-
-    def _tf_idf(self, texts: list[str]) -> Any:
-        from sklearn.preprocessing import normalize
-
-        parts = []
-        for count, terms, idf in self._parts:
-            counts = count(texts, terms)[0]
-            counts.data = (1 + np.log(counts.data)) * idf[counts.indices]
-            parts.append(normalize(counts) * np.float32(0.5**0.5))
-        return sparse.hstack(parts, "csr")
+        texts = (_CASELESS if self.is_caseless else _LOWER_CASE).spaced(text_of(column).to_pylist())
+        parts = [_unit_rows(vectoriser.transform(texts)) for vectoriser in self._vectorisers]
+        missing = np.array([not text for text in texts], dtype=bool)
+        return Encoded(sparse.hstack(parts, "csr"), [all_missing(column, missing, is_usual=True)])
 
     @cached_property
-    def _parts(self) -> list[tuple[Any, dict[str, int], np.ndarray]]:
-        idfs = np.split(np.array(self.idf, dtype=np.float32), [len(self.words)])
-        parts = zip((_count_words, _count_letters), (self.words, self.letters), idfs, strict=True)
-        return [(count, {term: index for index, term in enumerate(terms)}, idf) for count, terms, idf in parts if terms]
+    def _vectorisers(self) -> list[Any]:
+        idfs, vectorisers = np.split(np.array(self.idf, dtype=np.float32), [len(self.words)]), []
+        for analyser, terms, idf in zip(
+            (_words_and_pairs, _runs_of_letters), (self.words, self.letters), idfs, strict=True
+        ):
+            if terms:
+                vectorisers.append(_vectoriser(analyser, vocabulary=terms))
+                vectorisers[-1].idf_ = idf
+        return vectorisers
 
 
-def words_in_a_cell(column: Column) -> float:
-    """On average over the filled cells; 0 below two, or where most of it is no word, as in a code or a time stamp."""
-    text = text_of(column)
-    text = text.filter(pc.not_equal(text, ""))
-    if not len(text := text[:: 1 + len(text) // _SAMPLE_ROWS]):
-        return 0
-    tokens = pc.utf8_split_whitespace(text).flatten()
-    words = unspaced = 0
-    # These patterns are slow to compile, which would tell on a table of thousands of columns.
-    if len(tokens) >= 2 * len(text):
-        words = int((matches(tokens, r"\p{L}") & ~matches(tokens, r"\p{N}")).sum())
-    if not pc.all(pc.string_is_ascii(text)).as_py():
-        unspaced = pc.sum(pc.count_substring_regex(text, _UNSPACED)).as_py() * _FEWEST_WORDS / _FEWEST_UNSPACED_LETTERS
-    return max(unspaced, words if 2 * words > len(tokens) else 0) / len(text)
+def words_in(texts: list[str]) -> tuple[float, bool]:
+    """How many each of these different texts has, and whether one repeats in some of them but not in all."""
+    words = [_WORD.findall(text.casefold()) for text in texts]
+    counts = Counter(chain.from_iterable(map(set, words)))
+    repeats = any(2 <= count <= _NEARLY_ALL * len(texts) for count in counts.values())
+    return sum(map(len, words)) / len(texts), repeats
 
 
-def is_prose(column: Column) -> bool:
-    """A first name and a last are not."""
-    return words_in_a_cell(column) >= _FEWEST_WORDS
+class _Spacing(dict[int, str]):
+    """A table for `str.translate` that folds case, and makes a word of each sign and Chinese character. scikit-learn's
+    own pattern would cut the words of Indian scripts at their vowels."""
+
+    def __init__(self, fold: Callable[[str], str]) -> None:
+        self._fold = fold
+
+    def spaced(self, texts: list[str]) -> list[str]:
+        return [unicodedata.normalize("NFKC", text).translate(self) for text in texts]
+
+    def __missing__(self, code: int) -> str:
+        letter = _TYPED.get(chr(code), chr(code))
+        is_chinese = unicodedata.name(letter, "").startswith(("CJK", "IDEOGRAPHIC", "HANGZHOU"))
+        is_in_a_word = unicodedata.category(letter)[0] in "LMN" and not is_chinese
+        return self.setdefault(code, self._fold(letter) if is_in_a_word else f" {letter} ")
 
 
-def _tokenised(column: Column) -> list[str]:
-    """In lower case, with spaces between the words. A sign and a Chinese character are each a word. scikit-learn's own
-    pattern would cut the words of Indian scripts at their vowels."""
-    text = pc.utf8_lower(pc.utf8_normalize(text_of(column), "NFKC"))
-    for typeset, typed in (("[‘’]", "'"), ("[“”„]", '"'), ("[–—]", "-")):  # as phones and word processors change them
-        text = pc.replace_substring_regex(text, typeset, typed)
-    return pc.replace_substring_regex(text, r"[^\p{L}\p{M}\p{N}\s]|\p{Han}", r" \0 ").to_pylist()
+_CASELESS, _LOWER_CASE = _Spacing(caseless), _Spacing(lambda letter: letter.lower()[0])
 
 
-def _count_words(texts: list[str], terms: dict[str, int] | None) -> tuple[Any, np.ndarray]:
-    return _counts(texts, terms, tokenizer=str.split, token_pattern=None, ngram_range=(1, 2))
+def _vectoriser(analyser: Callable[[str], Any], **settings: Any) -> Any:
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    return TfidfVectorizer(analyzer=analyser, sublinear_tf=True, norm=None, dtype=np.float32, **settings)
 
 
-def _count_letters(texts: list[str], terms: dict[str, int] | None) -> tuple[Any, np.ndarray]:
-    """Each different word is cut into its runs once, and not wherever it stands."""
-    words_in_texts, words = _counts([*texts, "-"], None, analyzer=str.split)  # the vectoriser refuses to find no word
-    runs_in_words, runs = _counts(words, terms, analyzer="char_wb", ngram_range=(2, 4))
-    return words_in_texts[:-1] @ runs_in_words, runs
+def _unit_rows(part: Any) -> Any:
+    """Each with length 1/√2. scikit-learn's checks would take longer than this does for one text."""
+    rows = np.arange(part.shape[0]).repeat(np.diff(part.indptr))
+    part.data /= np.sqrt(2 * np.bincount(rows, part.data**2))[rows]
+    return part
 
 
-def _counts(texts: Any, terms: dict[str, int] | None, **settings: Any) -> tuple[Any, np.ndarray]:
-    """With the names of the columns, unless the `terms` give them."""
-    from sklearn.feature_extraction.text import CountVectorizer
+def _words_and_pairs(text: str) -> list[str]:
+    words = text.split()
+    return [*words, *map(" ".join, pairwise(words))]
 
-    vectoriser = CountVectorizer(vocabulary=terms, lowercase=False, dtype=np.float32, **settings)
-    counts = vectoriser.fit_transform(texts)
-    return counts, np.empty(0) if terms else vectoriser.get_feature_names_out()
+
+def _runs_of_letters(text: str) -> Any:
+    return chain.from_iterable(map(_runs_in, text.split()))
+
+
+@lru_cache(2**16)
+def _runs_in(word: str) -> list[str]:
+    padded = f" {word} "
+    return [padded[start : start + size] for size in (2, 3, 4) for start in range(len(padded) - size + 1)]

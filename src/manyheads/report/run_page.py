@@ -9,8 +9,10 @@ from torch import Tensor
 
 from manyheads import plots
 from manyheads.atomic import atomically
+from manyheads.matrix import Matrix
 from manyheads.metrics.base import Evaluation
-from manyheads.pipeline.report_data import Mistake, ReportData
+from manyheads.metrics.plane import Plane
+from manyheads.pipeline.measure import Mistake
 from manyheads.pipeline.result import Result
 from manyheads.plots.measured import confusion_figure, draw_reliability
 from manyheads.plots.regions import REGIONS_SIZE, draw_regions
@@ -37,23 +39,23 @@ class RunPage(NamedTuple):
 
 
 def run_page(result: Result) -> RunPage:
-    view, report_data = RunView(result), result.report_data
+    view = RunView(result)
     content: dict[str, Any] = {"view": view, "metrics": result.metrics, "shown": shown}
     content["weights"] = strongest_weights(result.model)
     if result.evaluation:
         content["result"] = measured = result.evaluation.figures
         content["per_class"] = _per_class(view, measured)
-        content["mistakes"] = [_mistake(view, mistake) for mistake in report_data.mistakes]
-    if report_data.context is not None:
-        content["prompt"] = _words(view, report_data.context)
+        content["mistakes"] = [_mistake(view, mistake) for mistake in result.mistakes]
+    if result.sample and isinstance(result.model.inputs, TokenInputs):
+        content["prompt"] = _words(view, result.sample[0][0])
     with styled():
-        drawn = _figures(view, report_data)
+        drawn = _figures(view, result.sample)
         pictures = {file: as_png(drawn[name]) for name, file in _PICTURE_FILES.items() if name in drawn}
         svg = {name: as_svg(figure) for name, figure in drawn.items()}
     return RunPage(rendered("run.html", svg=svg, **content), pictures)
 
 
-def _figures(view: RunView, report_data: ReportData) -> dict[str, Figure]:
+def _figures(view: RunView, sample: tuple[Tensor, Tensor] | None) -> dict[str, Figure]:
     metrics, model, fit, drawn = view.metrics, view.model, view.metrics.get("fit", {}), {}
     if view.evaluation:
         measured = view.evaluation.figures
@@ -67,18 +69,18 @@ def _figures(view: RunView, report_data: ReportData) -> dict[str, Figure]:
         drawn["path"] = figures.path_figure(fit["penalties"], fit["log_losses"], metrics["l2"])
     if fit.get("history"):
         drawn["learning"] = figures.learning_figure(fit["history"], fit["kept_epoch"])
-    if report_data.plane:
+    if sample and not isinstance(model.inputs, TokenInputs):
+        plane = Plane.of(model.encoded_scoring(Matrix.of(sample[0])), sample[1], getattr(model.inputs, "names", None))
         title = METHOD_NAMES.get(metrics["method"], metrics["method"])
-        drawn["regions"] = figures.figure_of(
-            REGIONS_SIZE, partial(draw_regions, plane=report_data.plane, classes=view.classes)
-        )
+        drawn["regions"] = figures.figure_of(REGIONS_SIZE, partial(draw_regions, plane=plane, classes=view.classes))
         drawn["regions"].axes[0].set_title(title)
     if isinstance(model.inputs, PixelInputs) and not model.backbone:
         prototypes = model.head.class_prototypes()
         drawn["weights"] = insides.weights_figure(prototypes, model.inputs.shape, view.classes)
-    if report_data.next_word is not None:
+    if sample and isinstance(model.inputs, TokenInputs):
+        next_word = model.read(Matrix.of(sample[0]), model.head.log_probabilities)[0]
         drawn["temperatures"] = figures.figure_of(
-            (8, 3), lambda axes: plots.temperatures(report_data.next_word, names=view.classes, ax=axes)
+            (8, 3), lambda axes: plots.temperatures(next_word, names=view.classes, ax=axes)
         )
     return drawn
 

@@ -1,6 +1,5 @@
 """`fit` and `fit_path`: bring a head to the optimum of its objective."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 
 from manyheads.devices import matmul_precision
-from manyheads.errors import DataWarning
+from manyheads.errors import DataWarning, warn
 from manyheads.heads import Head
 from manyheads.losses.targets import IGNORE_INDEX, LossOptions
 from manyheads.solver.job import Job, Request, is_search
@@ -166,7 +165,7 @@ def _solve_best_penalty(job: Job) -> tuple[Solution, Search | None]:
     whole, trials = job.problem.objective, job.trials()
     if not trials.paths:
         message = "no class has a row or group to spare, so nothing was held out to choose l2 or to validate on."
-        warnings.warn(message, DataWarning, stacklevel=3)
+        warn(DataWarning(message), stacklevel=3)
         return job.path().solve(max(job.penalties, default=typical_variance(whole) / whole.rows)), None
     search, near = search_penalty(job.head, whole, trials, job.penalties)
     del trials

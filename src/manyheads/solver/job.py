@@ -1,7 +1,6 @@
 """One call of `fit` or `fit_path`: its checked input, and what it leaves in the head."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from manyheads.devices import float64_device
-from manyheads.errors import ConvergenceWarning, DataWarning, InputError, listed
+from manyheads.errors import ConvergenceWarning, DataWarning, InputError, listed, warn
 from manyheads.heads.base import Head
 from manyheads.heads.fitted import PINNED_SCORE, is_unfittable
 from manyheads.heads.linear import first_parameter, why_not_plain
@@ -112,10 +111,10 @@ class Job:
                 f"{'labels always 0 or always 1' if head.multilabel else 'classes without rows'} in training: {named}."
             )
             solutions = [self._with_trainable_pins(one) for one in solutions]
-            warnings.warn(f"{message} Their scores are pinned; the others are fitted as usual.", DataWarning, 3)
+            warn(DataWarning(f"{message} Their scores are pinned; the others are fitted as usual."), stacklevel=3)
         for solution in solutions:
             if not solution.converged:
-                warnings.warn(self._shortfall(solution), ConvergenceWarning, stacklevel=3)
+                warn(ConvergenceWarning(self._shortfall(solution)), stacklevel=3)
         head.weight.copy_(solutions[-1].weight.to(head.weight.dtype))
         if head.bias is not None:
             head.bias.copy_(solutions[-1].bias.to(head.bias.dtype))

@@ -1,5 +1,6 @@
 """What a fit says about itself while it runs."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ class Progress(NamedTuple):
     gap: float  # the estimated distance to the optimum, relative to the objective
 
     def __str__(self) -> str:
-        return f"l2 {self.l2:.2g}, iteration {self.iteration}: objective {self.objective:.6g}, gap about {self.gap:.0e}"
+        share = math.log(min(1, max(self.gap, 1e-4))) / math.log(1e-4)
+        return f"Fitting with l2={self.l2:.2g}: about {share:.0%} of the way"
 
 
 Reporter = Callable[[Progress], None]

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from manyheads.data.dataset import Split
 from manyheads.io.table import Table
-from manyheads.preprocessing.embedded import Embedded
 from manyheads.preprocessing.schema import Schema
+from manyheads.preprocessing.vectors import Embedded
 from manyheads.training.data import DataModule
 
 _BATCHES_SORTED_TOGETHER = 16
@@ -30,7 +30,7 @@ class EncodingBackbone(nn.Module):
                 module.eval()
         return self
 
-    def forward(self, encoded: Tensor, raw: dict[str, tuple[Tensor, dict[str, Tensor]]]) -> Tensor:
+    def forward(self, encoded: Tensor, raw: dict[str, tuple[Tensor, dict[str, Any]]]) -> Tensor:
         """`raw` has, for each column, the rows in which it is filled, and their batch."""
         features = encoded.clone()
         for name, (rows, batch) in raw.items():
@@ -45,7 +45,7 @@ class RawDataModule(DataModule):
         super().__init__(splits, batch_size, seed=seed)
         embedded = [column for column in schema.columns if isinstance(column, Embedded)]
         self._items = {
-            stage: [(column, column.items(tables[stage].columns([column.name])[0])[0]) for column in embedded]
+            stage: [(column, column.items(tables[stage].columns([column.name])[0])) for column in embedded]
             for stage in ("train", "val")
         }
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from manyheads.matrix import Matrix, csr
+from manyheads.preprocessing.drift import Profile
 from manyheads.preprocessing.inputs import PLAIN_BLOCK, Inputs
-from manyheads.preprocessing.profile import Profile
 
 _STEP, _MOST_STEPS = 4, 4
 _FIRST_PLAIN_SCALE = 0.1  # of a standardised column, beside a block whose total variance is 1

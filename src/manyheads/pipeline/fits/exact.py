@@ -1,6 +1,5 @@
 """`fit=exact`. Under torchrun, each process fits on its share of the rows."""
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor, distributed
 
 from manyheads.data.dataset import Split
 from manyheads.data.splits import Splits
-from manyheads.errors import DataWarning
+from manyheads.errors import DataWarning, collected_warnings, warn
 from manyheads.folds import NEVER_HELD_OUT
 from manyheads.losses.targets import LossOptions
 from manyheads.memory import MIB
@@ -17,7 +16,7 @@ from manyheads.model import Model
 from manyheads.pipeline.fits.block_scales import Trial, best_scales, blocks_of, scale_of_each_feature, scaled
 from manyheads.pipeline.result import Fitted, RunContext
 from manyheads.pipeline.settings import ExactSettings, TrainSettings
-from manyheads.preprocessing.profile import Profile
+from manyheads.preprocessing.drift import Profile
 from manyheads.ranks import Ranks
 from manyheads.scored import Scored, ScoredBlock
 from manyheads.solver.fit import FitResult, fit
@@ -32,7 +31,7 @@ def fit_exact(
     ranks = context.ranks
     if settings.trainer.devices != 1:
         message = "trainer.devices is for fit=sgd. To share an exact fit, start it with torchrun."
-        warnings.warn(message, DataWarning, stacklevel=1)
+        warn(DataWarning(message))
     if settings.l2 == "auto" and blocks_of(model.inputs) and (splits.val or splits.folds is not None):
         result, scales = _fit_in_blocks(model, splits, options, settings, context)
     else:
@@ -85,7 +84,7 @@ def _fit_in_blocks(
         return _fit(model, replace(splits, train=train, val=val), l2, options, settings, context)
 
     def judge(scales: dict[str, float], near: float | None) -> Trial:
-        with warnings.catch_warnings(action="ignore"):  # the last fit tells what there is to tell
+        with collected_warnings():  # the last fit tells what there is to tell
             result = fit_scaled(scales, near)
         return Trial(min(result.search.log_losses) if result.search else 0.0, result.l2)
 

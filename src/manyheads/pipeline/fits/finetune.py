@@ -4,19 +4,16 @@ import copy
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from manyheads.data.dataset import Split
-from manyheads.data.splits import Splits
 from manyheads.decisions.temperature import calibrate_scored
 from manyheads.errors import InputError
-from manyheads.io.table import Table
 from manyheads.losses.targets import LossOptions
 from manyheads.metrics.measure import measure
 from manyheads.model import Model
 from manyheads.pipeline.encoders import reporting
 from manyheads.pipeline.fits.exact import fit_exact
 from manyheads.pipeline.fits.trainer import module_settings, record_priors, run_trainer
+from manyheads.pipeline.prepare import Data
 from manyheads.pipeline.result import Fitted, RunContext
 from manyheads.pipeline.settings import SGDSettings, TrainSettings
 from manyheads.preprocessing.schema import Schema
@@ -29,16 +26,10 @@ _HEAD_RATE, _ENCODER_RATES = 1e-3, {"text": 5e-5, "image": 1e-5}
 
 
 def fit_finetune(
-    model: Model,
-    splits: Splits,
-    tables: dict[str, Table],
-    options: LossOptions,
-    settings: TrainSettings,
-    context: RunContext,
-    logger: Any,
-) -> tuple[Fitted, Splits]:
-    """With the splits as the model that is kept encodes them. `tables` are those that the splits were drawn from."""
-    schema, parted, tuning = model.inputs, splits.without_folds(), settings.fit
+    model: Model, data: Data, options: LossOptions, settings: TrainSettings, context: RunContext, logger: Any
+) -> Fitted:
+    """It leaves the data's splits as the model that is kept encodes them."""
+    schema, parted, tuning = model.inputs, data.splits.without_folds(), settings.fit
     assert isinstance(tuning, SGDSettings)
     if not (isinstance(schema, Schema) and schema.encoders):
         raise InputError("fit=finetune trains an encoder, and this run has none. Give one with encoder=.")
@@ -46,7 +37,7 @@ def fit_finetune(
         raise InputError("fit=finetune runs in one process. Start it without torchrun or trainer.devices.")
     if not parted.val:
         raise InputError("fit=finetune needs validation rows to compare with the probe, and this run has none.")
-    raw = {name: _rows_of(split, tables.get(name, tables["train"])) for name, split in parted.parts.items()}
+    raw = {name: data.origins_of(name, split)[0] for name, split in parted.parts.items()}
 
     probe = fit_exact(model, parted, options, settings, context)
     probe_loss = _calibrated_log_loss(model, probe.held_out, parted.val)
@@ -56,9 +47,11 @@ def fit_finetune(
     # The probe's penalty, but for blocks of features, each of which had its own.
     l2 = 0.0 if "block_scales" in probe.details else probe.l2
     module = ClassifierModule(model.head, EncodingBackbone(schema), l2=l2, backbone_lr=encoder_rate, **arguments)
-    data = RawDataModule(schema, parted, raw, tuning.batch_size or _BATCH_SIZE, settings.seed)
-    data.classes = model.classes
-    details = run_trainer(module.train(), data, settings.trainer.max_epochs or _EPOCHS, True, settings, context, logger)
+    batches = RawDataModule(schema, parted, raw, tuning.batch_size or _BATCH_SIZE, settings.seed)
+    batches.classes = model.classes
+    details = run_trainer(
+        module.train(), batches, settings.trainer.max_epochs or _EPOCHS, True, settings, context, logger
+    )
     record_priors(model.eval(), parted.train, options)
 
     with reporting(model, context.report):
@@ -71,16 +64,12 @@ def fit_finetune(
                 for name, split in parted.parts.items()
                 if name != "val"
             }
-            tuned = replace(parted, val=val, **others)
-            model.inputs = tuned.inputs = schema.with_profile(tuned.train.features)
-            return Fitted(probe.l2, details | losses | {"kept": "finetuned"}, held_out), tuned
+            data.splits = replace(parted, val=val, **others)
+            model.inputs = schema.with_profile(data.splits.train.features)
+            return Fitted(probe.l2, details | losses | {"kept": "finetuned"}, held_out)
     model.encoders.load_state_dict(pretrained)
-    probe = fit_exact(model, splits, options, settings, context)  # which can now have all training rows
-    return replace(probe, details=details | probe.details | losses | {"kept": "probe"}), splits
-
-
-def _rows_of(split: Split, table: Table) -> Table:
-    return table.subset(split.positions(torch.arange(len(split))).numpy())
+    probe = fit_exact(model, data.splits, options, settings, context)  # which can now have all training rows
+    return replace(probe, details=details | probe.details | losses | {"kept": "probe"})
 
 
 def _calibrated_log_loss(model: Model, held_out: Scored | None, val: Split) -> float:

@@ -4,7 +4,6 @@ import logging
 import os
 import pickle
 import tempfile
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -22,7 +21,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from manyheads.atomic import writing
 from manyheads.backbones import BACKBONES
 from manyheads.data.dataset import Split
-from manyheads.errors import InputError
+from manyheads.errors import InputError, ignoring
 from manyheads.heads.linear import first_parameter
 from manyheads.losses.targets import LossOptions
 from manyheads.model import Model
@@ -111,7 +110,9 @@ def _trainer(
         ModelCheckpoint, (folder / LAST_CHECKPOINT).parent, save_on_train_epoch_end=True, enable_version_counter=False
     )
     callbacks: list[Callback] = [
-        _Epochs(settings.seed, Lines() if arguments["strategy"].startswith("ddp_spawn") else report),
+        _Epochs(
+            settings.seed, Lines() if arguments["strategy"].startswith("ddp_spawn") and settings.progress else report
+        ),
         checkpoint("last", every_n_epochs=sgd.checkpoint_every),
     ]
     if validates:
@@ -127,24 +128,16 @@ def _trainer(
         raise InputError(f"the trainer settings are refused: {error}") from error
 
 
-def _silence_lightning() -> None:
-    for logger in _LOGGERS:
-        logger.setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", category=PossibleUserWarning)
-    for start in ("Checkpoint directory", "Experiment logs directory", "GPU available but not used", ".*LeafSpec"):
-        warnings.filterwarnings("ignore", start)
-
-
 @contextmanager
 def _silenced_lightning() -> Iterator[None]:
-    """The levels are put back for the user's own trainers. The run's record of warnings puts back the filters."""
-    levels = [logger.level for logger in _LOGGERS]
-    _silence_lightning()
-    try:
+    """All is put back for the user's own trainers."""
+    with ExitStack() as stack:
+        for logger in _LOGGERS:
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.WARNING)
+        stack.enter_context(ignoring(category=PossibleUserWarning))
+        stack.enter_context(ignoring("Checkpoint directory|Experiment logs directory|GPU available but|.*LeafSpec"))
         yield
-    finally:
-        for logger, level in zip(_LOGGERS, levels, strict=True):
-            logger.setLevel(level)
 
 
 def _placement(device: torch.device, devices: int, ranks: Ranks, may_skip_parameters: bool) -> dict[str, Any]:
@@ -190,9 +183,16 @@ class _Epochs(Callback):
 
     def __init__(self, seed: int, report: Reporter) -> None:
         self._seed, self._report, self._has_ended = seed, report, False
+        self._silence = ExitStack()
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        _silence_lightning()  # again, for a process that was spawned
+        self._silence.enter_context(_silenced_lightning())  # again, for a process that was spawned
+
+    def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        self._silence.close()
+
+    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
+        self._silence.close()
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.global_step == 0:

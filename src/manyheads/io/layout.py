@@ -1,6 +1,5 @@
 """How the training table was laid out, so that new rows can be taken alike."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,15 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from manyheads.errors import DataWarning, InputError, listed
+from manyheads.errors import DataWarning, InputError, listed, warn
 from manyheads.io.cells import empty_rows
-from manyheads.io.frames import as_frame, frame_table
+from manyheads.io.frames import FrameCells, frame_table
 from manyheads.io.header import is_number
 from manyheads.io.images import LABEL
 from manyheads.io.options import ParseOptions
 from manyheads.io.table import MISSING, Source, Table
 from manyheads.io.tables import read_batches
-from manyheads.preprocessing.columns import ColumnEncoder, Number
 
 
 @dataclass(frozen=True)
@@ -33,47 +31,47 @@ class Layout:
     weight: str | None = None  # the column of row weights
     ids: list[str] = field(default_factory=list)  # the columns that tell a user which row it is
 
-    def table_of(self, rows: Any, features: list[str]) -> Table:
+    def table_of(self, rows: Any, features: list[str], options: ParseOptions) -> Table:
         """Rows in memory, with their columns named as in training."""
         try:
-            frame = as_frame(rows)
+            table = frame_table(rows, Source("the input", options))
         except (ValueError, TypeError) as error:
             raise InputError(f"give a DataFrame with the columns {listed(features)}, not {rows!r:.60}.") from error
-        frame = frame.reindex(columns=features) if frame.shape == (0, 0) else frame
-        table = frame_table(frame, Source("the input"))
-        is_numbered = list(frame.columns) == list(range(frame.shape[1]))
+        if not (len(table) or table.names):
+            return frame_table(dict.fromkeys(features, ()), table.source)
+        labels = table.cells.frame.columns if isinstance(table.cells, FrameCells) else table.names
+        is_numbered = table.names[:1] == ["0"] and list(labels) == list(range(len(labels)))
         if not self.header:
             if is_numbered:
                 return _named(table, self._orders(features))
             # Columns have been dropped or moved, and pandas counts them from 0.
-            return replace(table, names=[str(one + 1) if isinstance(one, int) else str(one) for one in frame.columns])
-        numbers_are_names = isinstance(rows, pd.DataFrame) and set(features) <= set(table.names)
-        return _named(table, [features]) if is_numbered and not numbers_are_names else table
+            return replace(table, names=[str(one + 1) if isinstance(one, int) else str(one) for one in labels])
+        if is_numbered and not (isinstance(rows, pd.DataFrame) and set(features) <= set(table.names)):
+            return _named(table, [features])
+        return table
 
-    def read(
-        self, path: Path, options: ParseOptions, columns: list[ColumnEncoder], others: Sequence[str]
-    ) -> Iterator[Table]:
-        """A file's rows in batches. What the options leave open is as it was in training."""
-        features = [encoder.name for encoder in columns]
-        required = [*features, *others] if self.header else []
+    def read(self, path: Path, options: ParseOptions, kinds: dict[str, str], others: Sequence[str]) -> Iterator[Table]:
+        """A file's rows in batches. `kinds` are of the features. What the options leave open is as in training."""
+        required = [*kinds, *others] if self.header else []
         header = self.header if options.header is None else options.header
         settled = replace(options, header=header, encoding=options.encoding or self.encoding)
         for place, table in enumerate(read_batches(path, required, settled, self.separator)):
             source = table.source
             if source.unit == "image":
-                yield replace(table, names=self._names_in_a_folder(columns, path))
+                yield replace(table, names=self._names_in_a_folder(kinds, path))
                 continue
             if not source.has_header or not (self.header or source.is_typed):
-                table = _named(table, self._orders(features))
+                table = _named(table, self._orders(list(kinds)))
             if place == 0 and options.header is None and not source.has_header:
-                _refuse_a_header(table, columns)
+                _refuse_a_header(table, kinds)
             yield table
 
-    def _names_in_a_folder(self, columns: list[ColumnEncoder], path: Path) -> list[str]:
-        if [column.kind for column in columns] != ["image"]:
-            features = listed([column.name for column in columns])
-            raise InputError(f"{path} holds only images, and the model reads the columns {features}. Give a table.")
-        return [columns[0].name, self.targets[0] if len(self.targets) == 1 else LABEL]
+    def _names_in_a_folder(self, kinds: dict[str, str], path: Path) -> list[str]:
+        if list(kinds.values()) != ["image"]:
+            raise InputError(
+                f"{path} holds only images, and the model reads the columns {listed([*kinds])}. Give a table."
+            )
+        return [*kinds, self.targets[0] if len(self.targets) == 1 else LABEL]
 
     def _orders(self, features: list[str]) -> list[list[str]]:
         """The columns of the training table, with or without its targets, or just the features."""
@@ -89,16 +87,16 @@ def _named(table: Table, orders: list[list[str]]) -> Table:
     raise InputError(f"{table.source.name} has {len(table.names)} unnamed columns; give {counts}, in training's order.")
 
 
-def _refuse_a_header(table: Table, columns: list[ColumnEncoder]) -> None:
-    first = dict(zip(table.names, (cells[0].as_py().strip() for cells in table.cells), strict=True))
-    over_numbers = [first[encoder.name] for encoder in columns if type(encoder) is Number]
+def _refuse_a_header(table: Table, kinds: dict[str, str]) -> None:
+    first = dict(zip(table.names, (str(cells[0]).strip() for cells in table.cells), strict=True))
+    over_numbers = [first[name] for name, kind in kinds.items() if kind == "number"]
     are_words = over_numbers and not any(is_number(cell) or cell.casefold() in MISSING for cell in over_numbers)
     count_from_zero = len(first) > 2 and list(first.values()) == [str(index) for index in range(len(first))]
     if are_words or count_from_zero:
-        key = table.source.key("header")
+        key = table.source.key
         raise InputError(
             f"{table.source.name} seems to start with a header, and the training file had none. "
-            f"Give {key}=true to pass over it, or {key}=false."
+            f"Give {key('header', True)} to pass over it, or {key('header', False)}."
         )
 
 
@@ -109,5 +107,5 @@ def without_empty_rows(table: Table, features: int) -> Table:
     could_be_data = len(table.names) <= max(2, features)
     where = table.source.place(table.lines[is_empty.argmax()])
     fate = "predicted from missing values" if could_be_data else "skipped"
-    warnings.warn(f"{where} has only empty cells. Such rows are {fate}.", DataWarning, stacklevel=2)
+    warn(DataWarning(f"{where} has only empty cells. Such rows are {fate}."), stacklevel=2)
     return table if could_be_data else table.subset(np.flatnonzero(~is_empty))

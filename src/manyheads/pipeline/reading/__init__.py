@@ -1,1 +1,0 @@
-"""From a user's files and tables to rows with their labels, weights, groups and times."""
