@@ -35,8 +35,8 @@ def open_encoder(name: str) -> Pretrained:
         encoder, again = (_opened(kind, folder, settings) for _ in range(2))
         if not torch.allclose(encoder.example_vector(), again.example_vector(), atol=1e-5):
             raise InputError(
-                f"{name} gives another vector each time, so it lacks the weights of a layer, or masks its input at random. "
-                "Choose another encoder."
+                f"{name} gives another vector each time, so it lacks the weights of a layer, or masks its input at "
+                "random. Choose another encoder."
             )
         encoder.fingerprint = _fingerprint(_checksums(folder), settings)
     return encoder

@@ -84,7 +84,7 @@ def kind_of(column: Column) -> str | None:
     cells = column.cells
     if column.is_categorical or not is_plain(cells) or cells.null_count == len(cells):
         return None
-    if numbers.plain_values(cells) is not None:
+    if (first := numbers.plain_values(cells[:_SAMPLE])) is not None and not np.isnan(first).all():
         return "number"
     if pa.types.is_temporal(cells.type):
         return "duration" if pa.types.is_duration(cells.type) else "date"
@@ -108,7 +108,10 @@ def kind_of(column: Column) -> str | None:
 
 
 def parse_tables(tables: Sequence[Table], names: list[str], verbatim: set[str]) -> Table:
-    """These columns of all `tables`, end to end, each file's parsed in its own dialect. The `verbatim` stay text."""
+    """These columns of all `tables`, end to end, each file's parsed in its own dialect. The `verbatim` stay text.
+
+    The tables are of no further use, since the text that has been parsed is let go.
+    """
     remedy = f"Another of the files has it. Add it, or leave it out with {tables[0].source.key('drop')}."
     places = [table.find(names, remedy) for table in tables]
     dialects = [Dialect(table, _shown_by_alike_files(table, tables)) for table in tables]
@@ -117,6 +120,7 @@ def parse_tables(tables: Sequence[Table], names: list[str], verbatim: set[str]) 
         parts = [table.column(place) for table, place in zip(tables, own_places, strict=True)]
         if name not in verbatim and (kind := next(filter(None, map(kind_of, parts)), None)):
             parts = [_parsed(part, dialect.parse(part, kind)) for part, dialect in zip(parts, dialects, strict=True)]
+            _let_go(tables, own_places)
         columns.append(parts[0] if len(parts) == 1 else _joined(parts, whole))
     return whole.with_columns(columns)
 
@@ -126,6 +130,13 @@ def _parsed(column: Column, quantities: Quantities) -> Column:
     is_spent = quantities.spelling == "." and not quantities.unit and not quantities.stray.any()
     cells = pa.array(quantities.values) if is_spent else column.cells
     return replace(column, cells=cells, quantities=quantities)
+
+
+def _let_go(tables: Sequence[Table], places: list[int]) -> None:
+    """Of a file's text, all but the first rows, which may yet have to show its dialect."""
+    for table, place in zip(tables, places, strict=True):
+        if isinstance(table.cells, list) and len(table) > _FIRST_ROWS:
+            table.cells[place] = table.cells[place][: table.rows[_FIRST_ROWS]]
 
 
 def _shown_by_alike_files(table: Table, tables: Sequence[Table]) -> dict[str, str | None]:

@@ -89,7 +89,9 @@ def unit_of(column: Column) -> str:
     """The sign or word that stands with nearly all of the first numbers, such as $, % or kg."""
     if not is_text(column.cells):
         return ""
-    first = column.cells.filter(pc.not_equal(column.cells, ""))[:_FIRST_CELLS].to_pylist()
+    first = column.cells[:_FIRST_CELLS].to_pylist()
+    if not all(first):
+        first = column.cells.filter(pc.not_equal(column.cells, ""))[:_FIRST_CELLS].to_pylist()
     if not re.search(r"[^-\d.,e ]", "".join(first)):
         return ""
     units = Counter(found[1] or found[2] or "" for cell in first if (found := _UNIT.fullmatch(cell.strip())))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from manyheads.data.checks import warn_of_a_sorted_file
@@ -61,6 +62,7 @@ def prepare(settings: TrainSettings, report: Reporter) -> Data:
             if isinstance(settings.data, FileSettings)
             else _build(settings, multilabel)
         )
+        pa.default_memory_pool().release_unused()  # the text of the files
         dataset = read.dataset
         splits = _split(dataset, settings)
         inputs = dataset.inputs or ArrayInputs(None)

@@ -99,9 +99,7 @@ def _with_bare_texts_as_tables(settings: FileSettings) -> FileSettings:
 def _given(settings: FileSettings) -> Given:
     if settings.path is None:
         raise InputError(f"there is nothing to read; give {settings.key('path')}.")
-    given: # Each table keeps its options, which must not keep the rows alive.
-_NO_ROWS: dict[str, Any] = dict.fromkeys(("path", "val_path", "test_path"))
-Given = {}
+    given: Given = {}
     for split, rows in {"train": settings.path, "val": settings.val_path, "test": settings.test_path}.items():
         are_several = isinstance(rows, list | tuple) and all(
             isinstance(one, str | os.PathLike) or (is_frame(one) and not isinstance(one, dict | list)) for one in rows

@@ -40,13 +40,15 @@ class Words:
     @classmethod
     def learn(cls, column: Column) -> "Words":
         """Of the terms that stand in two rows or more, the commonest are kept."""
+        from sklearn.feature_extraction.text import TfidfVectorizer
+
         texts = text_of(column).to_pylist()
         texts = _CASELESS.spaced(texts[:: 1 + sum(map(len, texts)) // _LETTERS_TO_LEARN_FROM])
         terms: list[list[str]] = []
         idf: list[float] = []
-        for analyser in (_words_and_pairs, _runs_of_letters):
+        for analyser in _ANALYSERS:
             try:
-                vectoriser = _vectoriser(analyser, min_df=2, max_features=MOST_TERMS).fit(texts)
+                vectoriser = TfidfVectorizer(analyzer=analyser, min_df=2, max_features=MOST_TERMS).fit(texts)
             except ValueError:  # no term repeats
                 terms.append([])
             else:
@@ -68,20 +70,21 @@ class Words:
 
     def encode(self, column: Column) -> Encoded:
         texts = (_CASELESS if self.is_caseless else _LOWER_CASE).spaced(text_of(column).to_pylist())
-        parts = [_unit_rows(vectoriser.transform(texts)) for vectoriser in self._vectorisers]
+        parts = [_tf_idf(counter.transform(texts), idf) for counter, idf in self._counters]
         missing = np.array([not text for text in texts], dtype=bool)
         return Encoded(sparse.hstack(parts, "csr"), [all_missing(column, missing, is_usual=True)])
 
     @cached_property
-    def _vectorisers(self) -> list[Any]:
-        idfs, vectorisers = np.split(np.array(self.idf, dtype=np.float32), [len(self.words)]), []
-        for analyser, terms, idf in zip(
-            (_words_and_pairs, _runs_of_letters), (self.words, self.letters), idfs, strict=True
-        ):
-            if terms:
-                vectorisers.append(_vectoriser(analyser, vocabulary=terms))
-                vectorisers[-1].idf_ = idf
-        return vectorisers
+    def _counters(self) -> list[tuple[Any, np.ndarray]]:
+        from sklearn.feature_extraction.text import CountVectorizer
+
+        idfs = np.split(np.array(self.idf, dtype=np.float32), [len(self.words)])
+        parts = zip(_ANALYSERS, (self.words, self.letters), idfs, strict=True)
+        return [
+            (CountVectorizer(analyzer=one, vocabulary=terms, dtype=np.float32), idf)
+            for one, terms, idf in parts
+            if terms
+        ]
 
 
 def words_in(texts: list[str]) -> tuple[float, bool]:
@@ -112,17 +115,12 @@ class _Spacing(dict[int, str]):
 _CASELESS, _LOWER_CASE = _Spacing(caseless), _Spacing(lambda letter: letter.lower()[0])
 
 
-def _vectoriser(analyser: Callable[[str], Any], **settings: Any) -> Any:
-    from sklearn.feature_extraction.text import TfidfVectorizer
-
-    return TfidfVectorizer(analyzer=analyser, sublinear_tf=True, norm=None, dtype=np.float32, **settings)
-
-
-def _unit_rows(part: Any) -> Any:
-    """Each with length 1/√2. scikit-learn's checks would take longer than this does for one text."""
-    rows = np.arange(part.shape[0]).repeat(np.diff(part.indptr))
-    part.data /= np.sqrt(2 * np.bincount(rows, part.data**2))[rows]
-    return part
+def _tf_idf(counts: Any, idf: np.ndarray) -> Any:
+    """What `TfidfVectorizer.transform` goes on to do, less its checks, which take longer than all else for one text."""
+    rows = np.arange(counts.shape[0]).repeat(np.diff(counts.indptr))
+    counts.data = (1 + np.log(counts.data)) * idf[counts.indices]
+    counts.data /= np.sqrt(2 * np.bincount(rows, counts.data**2))[rows]
+    return counts
 
 
 def _words_and_pairs(text: str) -> list[str]:
@@ -138,3 +136,6 @@ def _runs_of_letters(text: str) -> Any:
 def _runs_in(word: str) -> list[str]:
     padded = f" {word} "
     return [padded[start : start + size] for size in (2, 3, 4) for start in range(len(padded) - size + 1)]
+
+
+_ANALYSERS = (_words_and_pairs, _runs_of_letters)
