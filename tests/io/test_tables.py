@@ -275,7 +275,10 @@ def test_another_columns_commas_do_not_turn_points_into_thousands(name):
 @pytest.mark.parametrize(
     ("cells", "mean"),
     [
-        (["(24.5)", "₹4.5", "-$10"], -10),
+        (["(24.5)", "$4.5", "-$10"], -10),
+        (["USD 1.5", "USD 2.5"], 2),
+        (["R$ 1,5", "R$ 2,5"], 2),
+        (["14,05,000", "5,000.00"], 705_000),
         (["0.979-", "1.021"], 0.021),
         (["1 days 00:00:01", "0 days 00:00:01"], 43_201),
         (["TRUE", "false", "1", "True"], 0.75),

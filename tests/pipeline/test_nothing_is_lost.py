@@ -89,8 +89,23 @@ def bounds(rng):
     return {"level": np.where(level < 0.8, "<0.8", np.where(level > 8, ">8", level.astype(str)))}, level > 2.5
 
 
+def bins(rng):
+    age = rng.uniform(0, 50, 600)
+    return {"age": pd.cut(age, range(0, 51, 10))}, age // 10 % 2 == 0
+
+
+def padded_codes(rng):
+    code = rng.choice(["007", "7", "02", "2"], 600)
+    return {"code": code}, np.char.startswith(code, "0")
+
+
+def dotted_codes(rng):
+    place = rng.integers(5, size=600)
+    return {"code": np.array(["250.1", "401.9", "414.01", "428.1", "V58.6"])[place]}, place % 2 == 0
+
+
 KINDS = [sales, only_stores, store_ids, long_ids, one_cell_of_zeros, words_for_missing, doses, merchants, payments]
-KINDS += [short_titles, printed_vectors, vectors_as_lists, bounds]
+KINDS += [short_titles, printed_vectors, vectors_as_lists, bounds, bins, padded_codes, dotted_codes]
 
 
 @pytest.mark.parametrize("make", KINDS)
@@ -260,3 +275,28 @@ def test_values_beside_several_frames_run_through_all():
         mh.train(data, table.y.tolist(), l2=0.1) for data in (table[["x"]], [table[:150][["x"]], table[150:][["x"]]])
     )
     near(parts.predictions.p_label.to_numpy(), whole.predictions.p_label.to_numpy(), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("cells", "words"),
+    [
+        ([f"[{row}, 0.5]" for row in range(39)] + ["error"], "row 39.* is no vector"),
+        ([[1, 2]] * 39 + [[1, 2, 3]], "row 39.* has 3 numbers, not 2"),
+        (["$1.5", "€2.5"] * 20, r"the units '\$', '€'"),
+        (["12.5%", "12.5"] * 20, "the units '%', 'none'"),
+    ],
+)
+def test_cells_that_cannot_be_one_column_are_named(cells, words):
+    with pytest.raises(mh.InputError, match=words):
+        mh.train(easy(40).assign(odd=cells), "y")
+
+
+@pytest.mark.parametrize("name", ["id", "RowNumber", "customerid"])
+def test_an_id_stays_one_though_a_row_stands_twice(name):
+    table = easy().sort_values("y").assign(**{name: np.arange(400)}).sample(frac=1, random_state=0)
+    assert mh.train(pd.concat([table, table[:1]]), "y").model.inputs.names == ["x"]
+
+
+def test_labels_in_another_order_than_their_rows_are_warned_of():
+    with pytest.warns(mh.DataWarning, match="matched by position"):
+        mh.train(easy()[["x"]].sample(frac=1, random_state=0), easy().y)

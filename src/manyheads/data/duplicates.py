@@ -41,10 +41,10 @@ def equal_rows(features: Matrix) -> np.ndarray | None:
     return _unless_by_nature(row_hashes(features), agreements)
 
 
-def sharing_content(cells: np.ndarray) -> np.ndarray:
+def sharing_content(cells: np.ndarray, is_filled: np.ndarray) -> np.ndarray:
     """The keys of the rows, from those of a column of texts, images or vectors."""
     _, keys, counts = np.unique(cells, return_inverse=True, return_counts=True)
-    return np.where(counts[keys] > _MOST_COPIES, len(keys) + np.arange(len(keys)), keys)
+    return np.where((counts[keys] > _MOST_COPIES) | ~is_filled, len(keys) + np.arange(len(keys)), keys)
 
 
 def connected(partitions: Sequence[np.ndarray]) -> np.ndarray:

@@ -77,7 +77,8 @@ def typed_names(column: Column) -> tuple[list[Any], np.ndarray]:
     cells = column.cells
     if is_numeric(cells) or pa.types.is_boolean(cells.type):
         values, indices = np.unique(as_array(cells), return_inverse=True)
-        return values.tolist(), indices
+        # By way of its text, so that 0.1 in float32 is 0.1.
+        return (values.astype(str).astype(float) if values.dtype == np.float32 else values).tolist(), indices
     if column.source.is_typed and column.numbers is None:
         return distinct(cells if is_text(cells) else text_of(column), str)
     names, indices = distinct(text_of(column), lambda label: unicodedata.normalize("NFC", label))

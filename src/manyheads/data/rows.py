@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from manyheads.data.classes import labels_for
 from manyheads.data.labels import Labels, has_label
 from manyheads.data.roles import groups_of, times_of, weights_of
 from manyheads.data.tags import refuse_tags_parted_by_spaces
-from manyheads.errors import InputError, listed
+from manyheads.errors import DataWarning, InputError, listed, warn
 from manyheads.io.arrays import feature_batches, libsvm_batches, read_arrays, read_features, read_libsvm
 from manyheads.io.cells import empty_rows
 from manyheads.io.formats import TABLE_FORMATS, existing_file, format_of
@@ -88,6 +89,7 @@ def read_rows(
     values = {
         role: given_columns(one, role) for role, one in roles.given.items() if role not in names and one is not None
     }
+    _warn_of_another_order(roles.given, first.index if isinstance(first, Table) else None)
     count = 0
     for name, one in given.items():
         source = Source(name, options, is_typed=True)
@@ -114,12 +116,19 @@ def _are_names(role: Any, given: Any, multilabel: bool) -> bool:
     """A list holds values, if it has one for each row."""
     if isinstance(role, str | int):
         return True
-    if not (isinstance(role, list | tuple | range) or type(role).__name__ == "Index"):
+    if not isinstance(role, list | tuple | range | pd.Index):
         return False
     if isinstance(given, Table):
         return len(role) != len(given) and len(role) <= len(given.names)
     are_different = all(isinstance(one, str | int) for one in role) and len(set(role)) == len(role)
     return isinstance(given, Path) and are_different and (multilabel or len(role) <= 2)
+
+
+def _warn_of_another_order(given: dict[str, Any], index: Any) -> None:
+    for role, values in given.items() if index is not None else ():
+        own = values.index if isinstance(values, pd.Series) else index
+        if len(own) == len(index) and not own.equals(index) and own.isin(index).all():
+            warn(DataWarning(f"{role} has the rows' index in another order, and is matched by position. Reindex it."))
 
 
 def _some_values(values: dict[str, list[Column]], start: int, count: int, source: Source) -> dict[str, list[Column]]:

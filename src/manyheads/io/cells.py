@@ -46,12 +46,13 @@ def text_of(column: Column) -> Any:
     cells = column.cells
     if pa.types.is_floating(cells.type):
         cells = pc.if_else(pc.is_nan(cells), None, cells)
-    elif not (is_text(cells) or is_plain(cells)):
-        if "binary" in str(cells.type):
-            remedy = f"Decode them, or leave it out with {column.source.key('drop')}."
-            raise InputError(f"{column.source.name}: column {column.name!r} holds bytes. {remedy}")
+    elif pa.types.is_nested(cells.type) and "binary" not in str(cells.type):
         cells = pa.array([None if cell is None else str(cell) for cell in cells.to_pylist()])
-    return pc.utf8_trim(cells.cast(pa.string()).fill_null(""), _PADDING)
+    try:
+        return pc.utf8_trim(cells.cast(pa.string()).fill_null(""), _PADDING)
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
+        remedy = f"Give images as the paths of their files, or leave it out with {column.source.key('drop')}."
+        raise InputError(f"{column.source.name}: column {column.name!r} holds bytes. {remedy}") from error
 
 
 def is_filled(column: Column) -> np.ndarray:

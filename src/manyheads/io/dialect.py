@@ -47,6 +47,7 @@ class Dialect:
         if values is not None:
             stray = np.isinf(values)
         else:
+            numbers.check_one_unit(column)
             read, key = numbers.readings(column, unit), column.source.key
             mark = self._mark(column, read.shown_mark) if read.shown_mark or read.is_open.any() else None
             is_doubtful = mark is None or read.shown_mark not in (None, mark)

@@ -15,7 +15,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from manyheads.errors import InputError
+from manyheads.errors import InputError, cause_of
 from manyheads.io.delimited import batch_rows
 from manyheads.io.formats import open_bytes
 from manyheads.io.table import MIXED, Column, Source, Table
@@ -63,7 +63,10 @@ def frame_table(rows: Any, source: Source) -> Table:
         rows = [dict(rows)]
     rows = rows.collect() if hasattr(rows, "collect_schema") and hasattr(rows, "collect") else rows
     if hasattr(rows, "__arrow_c_stream__") and not isinstance(rows, pd.DataFrame):
-        arrow = pa.table(rows)
+        try:
+            arrow = pa.table(rows)
+        except pa.ArrowException as error:
+            raise InputError(f"{source.name} has a type that Arrow lacks ({cause_of(error)}). Cast it.") from error
         return _arrow_table(arrow, arrow.schema, source, 0)
     frame = rows.to_pandas() if hasattr(rows, "to_pandas") else pd.DataFrame(rows)
     index, levels = frame.index, [name for name in frame.index.names if name is not None and name not in frame]
@@ -94,10 +97,10 @@ def cells_of(values: Sequence[Any]) -> Any:
     """Python's values, with None for those that are missing."""
     kinds = set(map(type, values)) - {type(None)}
     if len(kinds) < 2 or kinds == {int, float}:
-        with suppress(pa.ArrowException, TypeError, OverflowError):
+        with suppress(pa.ArrowException, TypeError, OverflowError, UnicodeError):
             if not isinstance((cells := pa.array(values)).type, pa.BaseExtensionType):
                 return cells
-    texts = pa.array([None if value is None else str(value) for value in values], pa.string())
+    texts = pa.array([None if value is None else str(value).encode(errors="replace") for value in values], pa.string())
     numbers = pa.array([float(value) if isinstance(value, Real) else None for value in values], pa.float64())
     return pa.StructArray.from_arrays([texts, numbers], fields=list(MIXED))
 
@@ -149,9 +152,11 @@ def _arrow_table(rows: Any, schema: Any, source: Source, start: int) -> Table:
 
 def _array_as_frame(values: Any, name: str) -> Any:
     if hasattr(values, "cpu"):
-        values = values.cpu().double() if values.is_floating_point() else values.cpu()  # NumPy has no bfloat16
+        values = (
+            values.cpu().float() if values.dtype.itemsize == 2 and values.is_floating_point() else values.cpu()
+        )  # NumPy has no bfloat16
     array = np.asanyarray(values.toarray() if hasattr(values, "toarray") else values)
-    array = array.astype({"S": str, "f": float}.get(array.dtype.kind, array.dtype))
+    array = array.astype({"S": str, "e": np.float32}.get(array.dtype.char, array.dtype))
     if array.size == len(array):
         return pd.DataFrame({name: array.ravel()})
     return pa.table({name: pa.FixedSizeListArray.from_arrays(pa.array(array.ravel()), array[0].size)})
@@ -159,10 +164,11 @@ def _array_as_frame(values: Any, name: str) -> Any:
 
 def _arrow_cells(series: pd.Series) -> Any:
     """Whatever Arrow has no plain type for, such as periods, is taken as pandas spells it."""
-    with suppress(pa.ArrowException, TypeError, OverflowError):
+    with suppress(pa.ArrowException, TypeError, OverflowError, UnicodeError):
         if not _is_extension((cells := pa.array(series, from_pandas=True)).type):
             return cells
-    return cells_of(series.astype(object).where(series.notna(), None).tolist())
+    cells = cells_of(series.astype(object).where(series.notna(), None).tolist())
+    return cells.field(0).dictionary_encode() if series.dtype == "category" and cells.type == MIXED else cells
 
 
 def _plain(cells: Any, is_categorical: bool) -> Any:

@@ -35,6 +35,8 @@ class Layout:
         """Rows in memory, with their columns named as in training."""
         try:
             table = frame_table(rows, Source("the input", options))
+        except InputError:
+            raise
         except (ValueError, TypeError) as error:
             raise InputError(f"give a DataFrame with the columns {listed(features)}, not {rows!r:.60}.") from error
         if not (len(table) or table.names):

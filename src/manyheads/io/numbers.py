@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from manyheads.io.cells import as_array, is_numeric, is_text, matches, spellings
+from manyheads.errors import InputError, listed
+from manyheads.io.cells import as_array, is_numeric, is_text, matches, spellings, text_of
 from manyheads.io.table import Column
 
 BOUND = r"^([<>≤≥])=? ?"  # as a laboratory writes a value that lies beyond what it can measure
@@ -21,7 +22,9 @@ _RESPELLINGS = [
     ("(?i)^true$", "1"),
     ("(?i)^false$", "0"),
 ]
-_UNIT = re.compile(r"[-+(]*(?:([$€£¥₹]) ?)?-?\.?\d[\d.,' ]*?(?: ?([%$€£¥₹]|[^\W\d_][^\s\d]{0,7}|°[CF]?))?[-)]?")
+_UNIT = re.compile(
+    r"[-+(]*(?:([A-Z]{0,2}[$€£¥₹]|[A-Z]{3}(?= )) ?)?-?\.?\d[\d.,' ]*?(?: ?([%$€£¥₹]|[^\W\d_][^\s\d]{0,7}|°[CF]?))?[-)]?"
+)
 _CLEAR_POINT = re.compile(r"-?(0?\.\d+|\d{4,}\.\d+|\d+\.(\d{1,2}|\d{4,}))([eE][+-]?\d+)?")
 
 
@@ -51,7 +54,7 @@ def plain_values(cells: Any) -> np.ndarray | None:
 
 def readings(column: Column, unit: str = "") -> Readings:
     text, indices = spellings(column)
-    bare = pc.replace_substring_regex(text, rf"(\d) ?\Q{unit}\E$", r"\1") if unit else text
+    bare = pc.replace_substring_regex(text, rf"(\d) ?\Q{unit}\E$|^(-?)\Q{unit}\E ?", r"\1\2") if unit else text
     for form, plain in _RESPELLINGS:
         bare = pc.replace_substring_regex(bare, form, plain)
     divisor = np.where(matches(text, "%$"), 100, 1)
@@ -98,8 +101,18 @@ def unit_of(column: Column) -> str:
     return next((unit for unit, count in units.items() if count >= 0.9 * units.total()), "")
 
 
+def check_one_unit(column: Column) -> None:
+    """Two currencies are no one quantity, and nor are many percentages beside many bare numbers."""
+    text = text_of(column)
+    signs = pc.extract_regex(text.filter(matches(text, r"\d")), r"(?P<sign>[\p{Sc}%]|$)").field(0).value_counts()
+    shares = dict(zip(signs.field(0).to_pylist(), as_array(signs.field(1)) / max(1, len(text)), strict=True))
+    if len(shares.keys() - {""}) > 1 or min(shares.get("%", 0), shares.get("", 0)) > 0.1:
+        units = listed([sign or "none" for sign in shares])
+        raise InputError(f"{column.source.name}: column {column.name!r} has the units {units}. Convert it to one.")
+
+
 def _values(bare: Any, decimal: str, thousands: str) -> np.ndarray:
-    whole = rf"(\d+|[1-9]\d{{0,2}}([{thousands} ']\d{{3}})+)"
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{thousands} ']\d{{3}})+|[1-9]\d?({re.escape(thousands)}\d\d)+[{thousands}]\d{{3}})"  # the last, as in India
     is_number = pc.match_substring_regex(bare, rf"^-?({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][+-]?\d+)?$")
     digits = pc.replace_substring_regex(pc.if_else(is_number, bare, None), f"[{thousands} ']", "")
     return as_array(pc.replace_substring(digits, decimal, ".").cast(pa.float64()))

@@ -13,14 +13,13 @@ from manyheads.data.duplicates import equal_in_all_columns, row_hashes, sharing_
 from manyheads.data.roles import times_of
 from manyheads.data.rows import Rows
 from manyheads.errors import DataWarning, InputError, listed, warn
-from manyheads.io.cells import is_plain, matches, text_of
+from manyheads.io.cells import is_filled, is_plain, matches, text_of
 from manyheads.io.dialect import parse_tables
 from manyheads.io.layout import Layout
 from manyheads.io.table import Column, Table
 from manyheads.keys import names_in
 from manyheads.matrix import Matrix
 from manyheads.pipeline.settings import FileSettings
-from manyheads.preprocessing.categories import Categories, Codes
 from manyheads.preprocessing.inference import EncoderFor, Reading, is_named_like_an_id, outcome_of, reading_of, terms_of
 from manyheads.preprocessing.schema import Schema
 from manyheads.preprocessing.vectors import Vector, image_hashes, vector_width
@@ -78,7 +77,8 @@ class TrainingTable:
         places = dict(zip(used, table.find(list(used)), strict=True))
         shared = {name: _keys(table.column(places[name]), used[name]) for name in used if used[name] in content}
         keys = (shared[name] if name in shared else _keys(table.column(places[name]), used[name]) for name in used)
-        return [equal_in_all_columns(keys, len(table)), *map(sharing_content, shared.values())]
+        sharing = [sharing_content(own, is_filled(table.column(places[name]))) for name, own in shared.items()]
+        return [equal_in_all_columns(keys, len(table)), *sharing]
 
     def image_checksums(self) -> dict[str, str]:
         names = [name for name, reading in self._readings.items() if reading is Reading.IMAGE]
@@ -104,9 +104,7 @@ class TrainingTable:
         if numbers := [name for name, reading in readings.items() if reading is Reading.ROW_NUMBER]:
             what = f"{listed(numbers)} is left out as a row number, since it could give the label away"
             warn(DataWarning(f"{what}. If it is a feature, list it with the others in {key('columns')}."))
-        repeated = [
-            term.name for term in terms if isinstance(term, Categories | Codes) and is_named_like_an_id(term.name)
-        ]
+        repeated = [name for name in dict.fromkeys(term.name for term in terms) if is_named_like_an_id(name)]
         if repeated and self._settings.group is None and self._settings.time is None:
             what = f"{listed(repeated)} repeats, and is used. So the figures hold for new rows of the same ones"
             warn(DataWarning(f"{what}. If new rows will be of others, give {key('group', repeated[0])}."))

@@ -74,7 +74,7 @@ class Categories:
 @dataclass(frozen=True)
 class Codes:
     """Integers that repeat may be amounts or codes, and a stray word such as "unknown" may tell as much as a number.
-    So these stand beside the column's `Number`."""
+    Beside such words, as in 250.1 and V58.6, fractions may be codes too. All these stand beside the column's `Number`."""
 
     has_telling_names: ClassVar[bool] = True
     name: str
@@ -87,7 +87,7 @@ class Codes:
         assert column.quantities
         kind, values, stray, *_ = column.quantities
         present, codes = values[~np.isnan(values) & ~stray], []
-        if kind == "number" and (present == present.round()).all():
+        if kind == "number" and (stray.any() or (present == present.round()).all()):
             different, counts = np.unique(present, return_counts=True)
             if 2 < len(different) <= len(present) / 2:  # the number itself tells two values apart
                 codes = sorted(_repeated(Counter(dict(zip(different.tolist(), counts.tolist(), strict=True)))))
@@ -99,7 +99,7 @@ class Codes:
 
     @property
     def feature_names(self) -> list[str]:
-        return [f"{self.name}={name}" for name in (*map("{:.0f}".format, self.values), *self.words)]
+        return [f"{self.name}={name}" for name in (*map("{:.16g}".format, self.values), *self.words)]
 
     def drift(self, then: Profile, now: Profile) -> str | None:
         return None  # its number tells

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from manyheads.errors import listed
-from manyheads.io.cells import matches, spellings
+from manyheads.io.cells import is_text, matches, spellings
 from manyheads.io.table import Column
 from manyheads.preprocessing.categories import Categories, Codes
 from manyheads.preprocessing.quantities import Number, is_constant
@@ -20,9 +20,12 @@ from manyheads.preprocessing.words import Words, words_in
 EncoderFor = Callable[[str], Any]  # the pretrained encoder of "text" or of "image", or None
 
 _NO_NAME = re.compile(r"(?i)column \d+|unnamed: 0(\.\d+)?")  # as an index has in a file
-_ID_NAME = re.compile(r"(?i:^(id|index|key|row|no\.?)$|[ _.-]id$|^id[ _.-])|[a-z]I[dD]$")
+_ID_NAME = re.compile(
+    r"(?i:^(id|index|key|no\.?|row[ _]?(id|no|number)?|(user|customer|item)id)$|[ _.-]id$|^id[ _.-])|[a-z]I[dD]$"
+)
 _FEWEST_ROW_NUMBERS = 20
-_EXACT_INTEGERS = 2**53
+_NEARLY_ALL = 0.9
+_FEWEST_ROWS_OF_A_CODE = 5
 _MANY_ONE_OFFS = 0.1  # of the rows. As many new rows will be of no known category.
 _LONG_PHRASE, _MOST_PHRASES = 5, 50  # so long ones are texts even if they repeat, unless there are so few
 _SAMPLE = 20_000  # different cells
@@ -57,7 +60,7 @@ def reading_of(column: Column, asked: str | None) -> Reading:
     if column.quantities and not np.isnan(values := column.quantities.values).all():
         if asked != "picked" and column.quantities.kind == "number" and _is_a_row_number(column.name, values):
             return Reading.ROW_NUMBER
-        if np.nanmax(np.abs(values)) < _EXACT_INTEGERS or not _are_long_codes(column):
+        if not _has_codes_of_one_value(column, values):
             return Reading.CONSTANT if is_constant(column.quantities) else Reading.QUANTITY
     may_be_more = asked != "categorical" and not column.is_categorical
     if may_be_more and vector_width(column):
@@ -103,18 +106,20 @@ def _is_a_row_number(name: str, values: np.ndarray) -> bool:
     values = values[~np.isnan(values)]
     if len(values) < _FEWEST_ROW_NUMBERS or (values != values.round()).any():
         return False
-    if not (_NO_NAME.fullmatch(name) or is_named_like_an_id(name) or is_ordered(values)):
+    if _NO_NAME.fullmatch(name) and (np.diff(values) == 1).mean() > _NEARLY_ALL:
+        return True  # the index of frames that were joined starts again
+    if _NO_NAME.fullmatch(name) or is_named_like_an_id(name):  # a row that was entered twice changes nothing
+        return len(np.unique(values)) > _NEARLY_ALL * len(values)
+    return is_ordered(values) and bool(np.diff(values).all())
+
+
+def _has_codes_of_one_value(column: Column, values: np.ndarray) -> bool:
+    """Such as 007 and 7, or integers that a float cannot tell apart."""
+    if not (is_text(column.cells) or np.nanmax(np.abs(values)) >= 2**53):
         return False
-    # The index of frames that were joined starts again, and still counts up in nearly every row.
-    return len(np.unique(values)) == len(values) or bool(
-        _NO_NAME.fullmatch(name) and (np.diff(values) == 1).mean() > 0.9
-    )
-
-
-def _are_long_codes(column: Column) -> bool:
-    """Integers that repeat, and that a float cannot tell apart."""
-    text = spellings(column)[0]
-    return bool(2 * len(text) <= len(column) and matches(text, r"^(-?\d+)?$").all())
+    text, indices = spellings(column)
+    is_a_code = matches(text, r"^\d+$") & (np.bincount(indices) >= _FEWEST_ROWS_OF_A_CODE)
+    return bool(is_a_code.sum() > len(np.unique(values[is_a_code[indices]])))
 
 
 def _reading_of_names(column: Column, may_be_text: bool) -> Reading:
@@ -135,7 +140,7 @@ def _reading_of_names(column: Column, may_be_text: bool) -> Reading:
         if repeats and one_offs > _MANY_ONE_OFFS:
             return Reading.CATEGORIES_AND_TEXT
     # Where most cells are missing, that a row has one at all may tell.
-    return Reading.IDENTIFIER if one_offs == 1 and counts.sum() > 0.9 * len(column) else Reading.CATEGORIES
+    return Reading.IDENTIFIER if one_offs == 1 and counts.sum() > _NEARLY_ALL * len(column) else Reading.CATEGORIES
 
 
 def _described(term: Any, column: Column) -> str:

@@ -90,9 +90,11 @@ class Number:
         stray, missing = column.quantities.stray, np.isnan(column.quantities.values)
         far = "is far outside the training range", "Such a cell counts as one near the end of that range."
         return [
-            Finding(column, stray & missing, f"is not a {self.kind}", "Such a cell counts as missing."),
+            Finding(
+                column, stray & missing, f"is not a {self.kind}", "Such a cell counts as missing, or as a category."
+            ),
             Finding(column, is_far, *far, is_new=True),
-            all_missing(column, missing, self.marks_missing),
+            all_missing(column, missing & ~stray, self.marks_missing),
         ]
 
     def drift(self, then: Profile, now: Profile) -> str | None:

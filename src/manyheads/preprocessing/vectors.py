@@ -42,8 +42,7 @@ class Vector:
 
     def encode(self, column: Column) -> Encoded:
         vectors = np.zeros((len(column), self.width), dtype=np.float32)
-        if (lists := _lists_in(column)) is None:
-            raise InputError(f"{column.source.name}: column {column.name!r} must hold vectors of {self.width} numbers.")
+        lists = _lists_in(column)
         lengths, is_given = pc.list_value_length(lists).fill_null(self.width).to_numpy(), as_array(lists.is_valid())
         if (wrong := lengths != self.width).any():
             row = int(wrong.argmax())
@@ -77,15 +76,18 @@ class Embedded(Vector):
 
 
 def vector_width(column: Column) -> int:
-    """0 unless it is a column of lists of numbers, nearly all of one length."""
+    """0 unless it is a column of lists of numbers. Printed ones that repeat, as the bins (0, 10] do, are names."""
     if is_text(column.cells):
         column = column.subset(np.flatnonzero(is_filled(column))[:_SAMPLE_ROWS])
-    elif not is_lists(column.cells):
+        are_printed = matches(text_of(column), _PRINTED_VECTOR)
+        if 2 * len(column.cells.filter(are_printed).unique()) <= len(column):
+            return 0
+        column = column.subset(np.flatnonzero(are_printed))
+    elif not (is_lists(column.cells) and is_numeric(column.cells.values)):
         return 0
-    if (lists := _lists_in(column)) is None or not len(lengths := pc.list_value_length(lists).drop_null()):
-        return 0
-    width, count = pc.mode(lengths)[0].as_py().values()
-    return width if count > 0.9 * len(lengths) else 0
+    lengths = pc.list_value_length(_lists_in(column)).drop_null()
+    width, count = pc.mode(lengths)[0].as_py().values() if len(lengths) else (0, 0)
+    return width if count > 0.9 * len(lengths) or is_lists(column.cells) else 0
 
 
 def names_images(column: Column) -> bool:
@@ -117,12 +119,11 @@ def image_hashes(column: Column) -> list[bytes]:
 
 
 def _lists_in(column: Column) -> Any:
-    """None if it holds anything but lists of numbers."""
-    if is_lists(column.cells):
-        return column.cells if is_numeric(column.cells.values) else None
+    if is_lists(column.cells) and is_numeric(column.cells.values):
+        return column.cells
     text, indices = spellings(column)
-    if not matches(text, f"{_PRINTED_VECTOR}|^$").all():
-        return None
+    if (is_stray := ~matches(text, f"{_PRINTED_VECTOR}|^$")[indices]).any():
+        raise InputError(column.complaint(is_stray, "is no vector, as the other cells are. Mend or empty it."))
     if (is_cut := matches(text, r"\.\.\.")[indices]).any():
         raise InputError(column.complaint(is_cut, "is a vector that was printed only in part. Save it as Parquet."))
     bare = pc.utf8_trim(pc.replace_substring_regex(text, _WRAPPING, ""), ", \t\r\n")
