@@ -92,7 +92,13 @@ OTHER_HEADS = {
     "tfidf": Problem("tfidf", "softmax", 10),
     "tfidf-ovr": Problem("tfidf", "ovr", 10),
 }
-PROBLEMS = SHAPES | OTHER_HEADS
+OTHER_ARRAYS = {
+    "wide": Problem("wide", "softmax", 1),
+    "adult-by-column": Problem("adult by column", "softmax", 1),
+    "adult-float64": Problem("adult float64", "softmax", 1),
+    "banking77-float64": Problem("banking77 float64", "softmax", 100),
+}
+PROBLEMS = SHAPES | OTHER_HEADS | OTHER_ARRAYS
 
 
 def folder():
@@ -154,6 +160,7 @@ LOADERS = {
     "goemotions-last": lambda: last_label(*embeddings("goemotions")),
     "adult": adult,
     "tall": lambda: datasets.make_classification(1_000_000, 50, random_state=0),
+    "wide": lambda: datasets.make_classification(300, 30_000, n_informative=50, n_classes=4, random_state=0),
     "reuters": reuters,
     "reuters-acq": lambda: reuters("acq"),
     "tfidf": banking77_words,
@@ -163,7 +170,10 @@ LOADERS = {
 
 @functools.cache
 def load(data):
-    """float32 features in rows, and an integer target."""
-    features, target = LOADERS[data]()
-    features = features.astype(np.float32)
-    return np.ascontiguousarray(features) if isinstance(features, np.ndarray) else features, target.astype(np.int64)
+    """float32 features in rows, unless the name goes on to say otherwise, and an integer target."""
+    name, _, form = data.partition(" ")
+    features, target = LOADERS[name]()
+    features = features.astype(np.float64 if form == "float64" else np.float32)
+    if isinstance(features, np.ndarray):
+        features = np.asarray(features, order="F" if form == "by column" else "C")
+    return features, target.astype(np.int64)
