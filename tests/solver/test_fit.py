@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 import manyheads as mh
 from manyheads.data import mnist
 from manyheads.solver import objective
-from manyheads.solver.bounds import AveragedBound, gap_bound
+from manyheads.solver.bounds import gap_bound
 from manyheads.solver.columns import MergedColumns
 
 METHODS = list(mh.METHODS)
@@ -124,18 +124,6 @@ def test_a_tall_problem_starts_from_a_sample(method, fault):
     assert assert_solved(problem, memory_budget=2**22).passes <= (60 if fault else 6)
 
 
-@pytest.mark.parametrize("method", ["ovr", "multilabel"])
-def test_wide_sparse_features_are_solved_a_few_scores_at_a_time(method, as_if_large, monkeypatch):
-    monkeypatch.setattr(objective, "_PART_WEIGHTS", 0)
-    monkeypatch.setattr(objective, "_FEWEST_IN_A_PART", 3)
-    features, target = blobs(300, 12, 8, multilabel=method == "multilabel")
-    features, head = features.relu(), mh.METHODS[method](12, 8, dtype=torch.float64)
-    options = {"l2": [0.1, 0.01], "tol": 1e-12, "pos_weight": torch.arange(1.0, 9)}
-    whole, parts = (mh.fit_path(head, form, target, **options)[1] for form in (features, features.to_sparse_csr()))
-    near(parts.weight, whole.weight, 1e-4)
-    assert (parts.converged, parts.objective) == (True, pytest.approx(whole.objective, rel=1e-10))
-
-
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.uint8])
 def test_labels_of_any_type_beside_float32_features(dtype, as_if_large):
     features, target = blobs(multilabel=True)
@@ -182,19 +170,16 @@ def test_a_missing_value_among_merged_columns_is_named_by_its_own_column():
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_the_averaged_bound_is_never_below_the_true_gap(seed):
+def test_the_bound_is_never_below_the_true_gap(seed):
     problem, rng = plain_problem(["softmax", "ovr"][seed % 2], l2=0.01), torch.Generator().manual_seed(seed)
     head, features = problem.head().double(), torch.from_numpy(problem.features).double()
     best = mh.fit(head, features, problem.target, l2=0.01, tol=1e-14)
     setup = objective.Setup(4, True, objective.Ranks(), 2**30)
     own = objective.Objective(objective.Matrix(features), head.task(problem.target, (300,)), setup, torch.float64)
-    own.l2, bound, optimum, tighter = 0.01, AveragedBound(own), own.start_from(best.weight, best.bias), 0
+    own.l2, optimum = 0.01, own.start_from(best.weight, best.bias)
     for _ in range(20):
         point = own.evaluate(optimum + own.project(0.01 * torch.randn(optimum.shape, generator=rng).double()))
-        averaged = bound.at(point)
-        assert averaged >= point.value.sum() - problem.optimum()
-        tighter += averaged < gap_bound(own, point) / 2
-    assert tighter >= 10
+        assert gap_bound(own, point) >= point.value.sum() - problem.optimum()
 
 
 @pytest.mark.parametrize("form", [np.asarray, np.asfortranarray, sparse.csr_array])

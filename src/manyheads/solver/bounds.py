@@ -14,40 +14,6 @@ _TINY = np.finfo(float).tiny
 _BIAS_FLATNESS = 10  # how much less than its share of the objective a bias is taken to be curved
 
 
-class AveragedBound:
-    """A tighter `gap_bound` for the last points of a descent.
-
-    The tangent of the loss at any point, plus the penalty, lies below the objective. So does any average of such
-    models. The gradients of a descent zigzag, so their average is far shorter than the latest, and bounds the gap
-    some steps sooner. The model is kept as its value and gradient at the latest point.
-    """
-
-    def __init__(self, objective: Objective) -> None:
-        self._objective = objective
-        self._model: Point | None = None
-
-    def at(self, point: Point) -> float:
-        """Take in a new point, and bound what it has left to gain."""
-        self._model = point if self._model is None else self._averaged(self._moved(self._model, point.at), point)
-        return float((point.value - self._model.value).sum()) + gap_bound(self._objective, self._model)
-
-    def _moved(self, model: Point, at: torch.Tensor) -> Point:
-        objective, move = self._objective, at - model.at
-        rise = objective.dot(model.gradient, move)
-        move[:, -1] = 0  # the biases have no penalty
-        rise += objective.l2 / 2 * objective.dot(move, move)
-        return Point(at, model.value + rise, move.mul_(objective.l2).add_(model.gradient))
-
-    def _averaged(self, model: Point, point: Point) -> Point:
-        """The mixture of the two with the highest minimum, in each group."""
-        objective, difference = self._objective, model.gradient - point.gradient
-        shortfall = np.maximum(point.value - model.value, 0) + objective.rounding * point.value
-        pull = -objective.dot(point.gradient, difference) - objective.l2 * shortfall
-        share = (pull / (objective.dot(difference, difference) + _TINY)).clip(0, 1)
-        gradient = difference.mul_(torch.from_numpy(share[:, None]).to(difference)).add_(point.gradient)
-        return Point(point.at, point.value - share * shortfall, gradient)
-
-
 def gap_bound(objective: Objective, point: Point) -> float:
     """The most that is left to gain."""
     slopes, bias_slopes = centred_slopes(objective, point)

@@ -48,8 +48,6 @@ class Minimiser:
         """Descend in the lowest precision that gets there: from `start` if its value is at `most` so high, and
         otherwise from no weights. Iterations are counted on from `iteration`."""
         objective, self._watch, self._iteration, self._barrier = self._objective, watch, iteration, None
-        if parts := objective.parts():
-            return self._run_in_parts(parts, start)
         objective.allow_tf32()
         descent = (self._start_from_a_sample() if start is None else None) or self._start_at(start)
         if start is not None and descent.value > most:
@@ -59,20 +57,6 @@ class Minimiser:
             start = outcome.at if math.isfinite(outcome.value) else None
             outcome = self._descend(self._start_at(start), is_cold=start is None)
         return outcome
-
-    def _run_in_parts(self, parts: list[Tensor], start: Tensor | None) -> Outcome:
-        objective, outcomes, passes = self._objective, [], 0
-        for indices in parts:
-            part = objective.part(indices)
-            minimiser = Minimiser(part, self._goal)
-            outcomes.append(minimiser.run(None if start is None else start[indices], self._watch))
-            passes = max(passes, part.passes)
-        objective.passes += passes
-        at = torch.cat([outcome.at for outcome in outcomes])[torch.cat(parts).argsort()]
-        value, left = sum(one.value for one in outcomes), sum(one.gap * one.value for one in outcomes)
-        failures: list[Status] = [one.status for one in outcomes if one.status != "converged"]
-        iterations = max(one.iterations for one in outcomes)
-        return Outcome(at, value, left / value if value else 0.0, failures[0] if failures else "converged", iterations)
 
     def _start_at(self, start: Tensor | None) -> Descent:
         objective, is_cold = self._objective, start is None

@@ -4,7 +4,6 @@ A point is one tensor (M, D + 1), the weights with the bias as a last column. Sc
 form a group: all of a softmax, or each yes-or-no score by itself. Numbers for each group are NumPy's, on the host.
 """
 
-import copy
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -21,14 +20,12 @@ from manyheads.heads.fitted import PINNED_SCORE
 from manyheads.losses.protocol import SolvableLoss
 from manyheads.losses.tasks import Task
 from manyheads.matrix import Matrix, is_sparse, take_rows
-from manyheads.memory import slices
 from manyheads.ranks import Ranks
 from manyheads.solver.blocks import DenseBlock
 from manyheads.solver.loader import Loader
 from manyheads.solver.reader import Reader
-from manyheads.solver.targets import side_weights, task_of_scores
+from manyheads.solver.targets import side_weights
 
-_PART_WEIGHTS, _FEWEST_IN_A_PART = 2**19, 16  # the weights that stay in the cache, and the fewest scores
 _ROUNDING_STEPS = 64
 
 Observer = Callable[[DenseBlock, Tensor], None]
@@ -86,28 +83,6 @@ class Objective:
         sample = Objective(Matrix(features), task, setup, self.dtype, is_sample=True)
         sample.l2 = self.l2
         return None if len(sample.pinned) else sample
-
-    def parts(self) -> list[Tensor]:
-        """Sets of scores to solve one after another, or none to solve all at once.
-
-        With wide sparse features, a step takes longer over the weights than over the rows. A few scores at a time
-        stay in the cache, and the rare ones, which converge sooner, need not wait for the others.
-        """
-        most = max(_FEWEST_IN_A_PART, _PART_WEIGHTS // self.width)
-        if not (self.reader.features.sparse and self.device.type == "cpu" and self.num_scores > most):
-            return []
-        order = self.target_share.argsort(descending=True, stable=True)
-        parts = [order[run].sort().values for run in slices(self.num_scores, most)]
-        return [] if task_of_scores(self.task, parts[0]) is None else parts
-
-    def part(self, indices: Tensor) -> "Objective":
-        part = copy.copy(self)
-        part.task, part.reader = cast(Task, task_of_scores(self.task, indices)), copy.copy(self.reader)
-        part.loss, part.passes = cast(SolvableLoss, part.task.loss), 0
-        part.num_scores = part.groups = len(indices)
-        part._plan_blocks()
-        part._pin_scores()
-        return part
 
     def allow_tf32(self) -> None:
         self.use_tf32 = self.device.type == "cuda" and self.dtype == torch.float32

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from manyheads.solver.bounds import AveragedBound, gap_bound, scaled_gradient_gain
+from manyheads.solver.bounds import gap_bound, scaled_gradient_gain
 from manyheads.solver.descent import Descent
 from manyheads.solver.objective import Objective
 
@@ -44,7 +44,6 @@ class StoppingRule:
         self._objective, self._tol = objective, goal.tol
         self._margin = _WIDE_MARGIN if goal.needs_proof else 1
         self._gradient_margin = _GRADIENT_MARGIN if goal.needs_proof else 1
-        self._bound = AveragedBound(objective)
         self._gains: list[float] = []
         self._predictions: list[float] = []
         self.gap = math.inf
@@ -63,7 +62,7 @@ class StoppingRule:
         if objective.use_tf32:
             return "stalled" if self.gap <= _TF32_GAP or descent.was_refused or self._has_stalled(descent) else None
 
-        if descent.predicted_decrease <= enough and (bound := self._bound.at(descent.point)) <= enough:
+        if descent.predicted_decrease <= enough and (bound := gap_bound(objective, descent.point)) <= enough:
             self.gap = min(self.gap, bound / descent.value) if bound else 0.0
             return "converged"
         has_stalled = self._has_stalled(descent)

@@ -1,4 +1,4 @@
-"""What a fit reads off a task's target before it looks at any feature: totals, priors, strata and parts."""
+"""What a fit reads off a task's target before it looks at any feature: totals, priors and strata."""
 
 from dataclasses import replace
 from typing import cast
@@ -10,8 +10,7 @@ from manyheads.folds import rarest_labels
 from manyheads.losses.pairs import PairTask
 from manyheads.losses.protocol import SolvableLoss
 from manyheads.losses.rules import BinaryCrossEntropy
-from manyheads.losses.tasks import EVERY, LabelTask, OneHotTask, Task
-from manyheads.matrix import is_sparse, select_columns
+from manyheads.losses.tasks import EVERY, LabelTask, Task
 from manyheads.memory import rows_within, slices
 from manyheads.ranks import Ranks
 from manyheads.scored import label_weight
@@ -70,19 +69,6 @@ def strata_of(task: Task) -> Tensor:
         totals = class_totals(task)
         return torch.cat([rarest_labels(task.loss_target(run), totals) for run in _runs(task)])
     return task.target if task.target.ndim == 1 else task.target.argmax(-1)
-
-
-def task_of_scores(task: Task, indices: Tensor) -> Task | None:
-    """The task of some scores alone, given in rising order. None unless each has all rows to itself."""
-    # A loss of another kind may hold anything for each score.
-    if not isinstance(task, OneHotTask | LabelTask) or type(task.loss) is not BinaryCrossEntropy:
-        return None
-    if is_sparse(task.target):
-        table = select_columns(task.target, indices)
-    else:
-        table = task.target[:, indices] if task.target.ndim == 2 else task.target[:, None] == indices
-    pos_weight = None if task.loss.pos_weight is None else task.loss.pos_weight[indices]
-    return LabelTask(replace(task.loss, pos_weight=pos_weight), table, task.weight, len(indices))
 
 
 def _runs(task: Task) -> list[slice]:
