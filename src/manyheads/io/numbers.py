@@ -112,7 +112,8 @@ def check_one_unit(column: Column) -> None:
 
 
 def _values(bare: Any, decimal: str, thousands: str) -> np.ndarray:
-    whole = rf"(\d+|[1-9]\d{{0,2}}([{thousands} ']\d{{3}})+|[1-9]\d?({re.escape(thousands)}\d\d)+[{thousands}]\d{{3}})"  # the last, as in India
+    as_in_india = rf"[1-9]\d?({re.escape(thousands)}\d\d)+[{thousands}]\d{{3}}"
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{thousands} ']\d{{3}})+|{as_in_india})"
     is_number = pc.match_substring_regex(bare, rf"^-?({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][+-]?\d+)?$")
     digits = pc.replace_substring_regex(pc.if_else(is_number, bare, None), f"[{thousands} ']", "")
     return as_array(pc.replace_substring(digits, decimal, ".").cast(pa.float64()))

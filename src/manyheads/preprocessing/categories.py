@@ -74,7 +74,7 @@ class Categories:
 @dataclass(frozen=True)
 class Codes:
     """Integers that repeat may be amounts or codes, and a stray word such as "unknown" may tell as much as a number.
-    Beside such words, as in 250.1 and V58.6, fractions may be codes too. All these stand beside the column's `Number`."""
+    Beside such words, as in 250.1 and V58.6, fractions may be codes too. All stand beside the column's `Number`."""
 
     has_telling_names: ClassVar[bool] = True
     name: str

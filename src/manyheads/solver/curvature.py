@@ -16,7 +16,7 @@ from manyheads.solver.blocks import DenseBlock
 from manyheads.solver.objective import Objective
 
 _LEAST_TOTAL = 1e-20
-_LEAST_PROBABILITY = 1e-15  # so that no product of two is a denormal number, which is slow
+LEAST_PROBABILITY = 1e-15  # so that no product of two is a denormal number, which is slow
 _MOST_OVERLAPS = 512  # classes
 _OUTLIER_LEVERAGE = 10  # times the median, above which a row is drawn more often than its curvature asks
 
@@ -65,7 +65,7 @@ class CurvatureSampler:
         if self._squares is not None:
             block.add_weighted_squares(self._squares, curvature)
         if self._overlaps is not None:
-            probs = scores.T.softmax(0).clamp_(min=_LEAST_PROBABILITY)
+            probs = scores.T.softmax(0).clamp_(min=LEAST_PROBABILITY)
             self._overlaps += product(probs if block.weight is None else probs * block.weight.T, probs)
         if not self._draws:
             return

@@ -5,14 +5,14 @@ under its diagonal. For separate scores the first is exact.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from manyheads.solver.arrays import Operator, dot, solver_of
 from manyheads.solver.bounds import bound_from_slopes
-from manyheads.solver.small import DenseRows, Derivatives, SmallObjective
+from manyheads.solver.small import DenseRows, SmallObjective
 
 # The multiplications that all scores' Hessians may take: more where they save the conjugate gradients altogether.
 _SOFTMAX_HESSIANS, _EXACT_HESSIANS = 2**24, 2**26
@@ -32,7 +32,7 @@ class Iterate(NamedTuple):
     at: np.ndarray
     scores: np.ndarray
     value: float
-    derivatives: Callable[[], Derivatives]
+    residuals: np.ndarray  # the gradient of the loss in the scores
 
 
 class Move(NamedTuple):
@@ -59,17 +59,16 @@ class NewtonSteps:
         for _ in range(_MOST_STEPS):
             if point is None or not 0 < point.value < math.inf or self.passes > _MOST_PASSES:
                 return
-            derivatives = point.derivatives()
-            gradient = self._pass(derivatives.gradient, point.at)
+            gradient = self._pass(point.residuals, point.at)
             enough = 2 * self._penalty * point.value * tol  # a squared gradient
             gap = tol * dot(gradient, gradient) / enough if enough else math.inf
             yield point.at, point.value / self._objective.count, self._gap(point, gradient) if gap <= tol else gap
-            move = self._newton_move(derivatives, gradient, enough / 2)
+            move = self._newton_move(point, gradient, enough / 2)
             point = self._search_line(point, move, slope=-dot(gradient, move.at))
 
     def _evaluate(self, at: np.ndarray, scores: np.ndarray) -> Iterate:
-        loss, derivatives = self._objective.loss.evaluate(scores)
-        return Iterate(at, scores, loss + dot(at * self._ridge, at) / 2, derivatives)
+        loss, residuals = self._objective.differentiate(scores)
+        return Iterate(at, scores, loss + dot(at * self._ridge, at) / 2, residuals)
 
     def _pass(self, factors: np.ndarray, at: np.ndarray) -> np.ndarray:
         """Σ factor × row, plus the penalty's gradient at `at`."""
@@ -83,12 +82,13 @@ class NewtonSteps:
         share, values = objective.target_share, np.array(value / len(mean))
         return bound_from_slopes(dot(slopes, slopes), mean[:, -1], self._l2, self._rows.spread, share, values) / value
 
-    def _newton_move(self, derivatives: Derivatives, gradient: np.ndarray, enough: float) -> Move:
+    def _newton_move(self, point: Iterate, gradient: np.ndarray, enough: float) -> Move:
+        curvature, times_hessian = self._objective.curvature(point.scores)
         if not (self._can_afford_hessians and isinstance(self._rows, DenseRows)):
-            return self._solve(derivatives, self._diagonal(derivatives.curvature), gradient, enough)
-        precondition = self._inverse(self._rows.hessians(derivatives.curvature))
+            return self._solve(times_hessian, self._diagonal(curvature), gradient, enough)
+        precondition = self._inverse(self._rows.hessians(curvature))
         if self._objective.loss.coupled:
-            return self._solve(derivatives, precondition, gradient, enough)
+            return self._solve(times_hessian, precondition, gradient, enough)
         exact = precondition(gradient)
         return Move(exact, self._rows.scores(exact))
 
@@ -112,14 +112,15 @@ class NewtonSteps:
             best = min(best, trial(length), key=lambda found: found.value)
         return best
 
-    def _solve(self, derivatives: Derivatives, precondition: Operator, gradient: np.ndarray, enough: float) -> Move:
+    def _solve(self, times_hessian: Operator, precondition: Operator, gradient: np.ndarray, enough: float) -> Move:
         """Roughly H⁻¹·gradient, by conjugate gradients. They end early once the squared residual is small `enough`."""
-        at, scores, residual = np.zeros_like(gradient), np.zeros_like(derivatives.gradient), gradient.copy()
+        at, residual = np.zeros_like(gradient), gradient.copy()
+        scores = np.zeros((len(at), self._objective.count), at.dtype)
         direction = precondition(residual)
         size = first_size = dot(residual, direction)
         while size > _RESIDUAL_SHARE**2 * abs(first_size) and self.passes <= _MOST_PASSES:
             change = self._rows.scores(direction)
-            curved = self._pass(derivatives.times_hessian(change), direction)
+            curved = self._pass(times_hessian(change), direction)
             if self._damping:
                 curved += self._damping * direction
             if not (curvature := dot(direction, curved)) > 0:

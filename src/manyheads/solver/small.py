@@ -4,19 +4,19 @@ All rows and scores are held at once, on the host, in NumPy, with the scores as 
 A point is an array (M, D + 1), and values are sums over the rows, not means.
 """
 
-from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from manyheads.losses.rules import SMALLEST_EXPONENT, BinaryCrossEntropy, CrossEntropy
+from manyheads.losses.protocol import SolvableLoss
 from manyheads.losses.tasks import EVERY, Task
 from manyheads.matrix import Matrix, Rows, csr, take_rows
 from manyheads.products import sparse_product, sparse_transpose
 from manyheads.solver.arrays import Operator, array_product, dot
+from manyheads.solver.curvature import LEAST_PROBABILITY
 from manyheads.solver.moments import PIVOT_ROWS
 
 
@@ -84,96 +84,41 @@ class SparseRows:
         return sums
 
 
-class Derivatives(NamedTuple):
-    """Of the summed loss in the scores (M, n)."""
-
-    gradient: np.ndarray
-    curvature: np.ndarray  # the diagonal of the Hessian
-    times_hessian: Operator
-
-
-class SigmoidLoss:
-    """Σ high × softplus(−s) + low × softplus(s). Each term is computed from the side on which it is small."""
-
-    coupled = False
-
-    def __init__(self, high: np.ndarray, low: np.ndarray) -> None:
-        self._high, self._low, self._both = high, low, high + low
-        self.side_weights = high.sum(1, dtype=np.float64), low.sum(1, dtype=np.float64)
-
-    def evaluate(self, scores: np.ndarray) -> tuple[float, Callable[[], Derivatives]]:
-        """The value, and a function that gives the derivatives, which a line search needs only once."""
-        is_high, size = scores > 0, np.abs(scores)
-        odds = np.exp(np.maximum(-size, SMALLEST_EXPONENT))
-        against = np.where(is_high, self._low, self._high)
-
-        def derivatives() -> Derivatives:
-            likelier = 1 / (1 + odds)
-            expected = self._both * odds * likelier
-            curvature = expected * likelier
-            gradient = np.where(is_high, against - expected, expected - against)
-            return Derivatives(gradient, curvature, lambda change: change * curvature)
-
-        return float((self._both * np.log1p(odds) + against * size).sum()), derivatives
-
-
-class SoftmaxLoss:
-    """−Σ target × log softmax(s), where a row's target sums to its weight."""
-
-    coupled = True
-
-    def __init__(self, target: np.ndarray) -> None:
-        self._target, self._weight = target, target.sum(0)
-        self._shares = target / np.maximum(self._weight, np.finfo(target.dtype).tiny)
-        high = target.sum(1, dtype=np.float64)
-        self.side_weights = high, np.full_like(high, high.sum())
-
-    def evaluate(self, scores: np.ndarray) -> tuple[float, Callable[[], Derivatives]]:
-        shifted = scores - scores.max(0)
-        odds = np.exp(np.maximum(shifted, SMALLEST_EXPONENT))
-        total = odds.sum(0, dtype=np.float64)  # in which a row that is almost surely right keeps its small loss
-
-        def derivatives() -> Derivatives:
-            probs = odds / total.astype(odds.dtype)
-            weighted = probs * self._weight
-            gradient = weighted - self._target
-            # A row's gradient sums to 0, which gives its own class the digits that p − 1 has lost.
-            gradient -= self._shares * gradient.sum(0)
-
-            def times_hessian(change: np.ndarray) -> np.ndarray:
-                return (change - np.einsum("kn,kn->n", probs, change)) * weighted
-
-            return Derivatives(gradient, weighted * (1 - probs), times_hessian)
-
-        return float((self._weight * np.log(total)).sum() - (self._target * shifted).sum()), derivatives
-
-
 class SmallObjective:
-    """The rows that count, with a mean weight of 1. The loss is one of the two built-in ones."""
+    """The rows that count, with a mean weight of 1."""
 
     def __init__(self, features: Matrix, task: Task, dtype: torch.dtype) -> None:
         counted: Rows = EVERY if task.is_unweighted else task.weight.nonzero()[:, 0]
         table = features.take(counted).to("cpu", dtype)
         self.rows = SparseRows(table) if features.sparse else DenseRows(table)
         self.count, self.width = table.shape
-        weight = None if task.is_unweighted else take_rows(task.weight, counted).cpu().double()
-
-        def weighted(target: Tensor) -> np.ndarray:
-            target = target.cpu() if weight is None else target.cpu() * (weight / weight.mean())[:, None]
-            return np.ascontiguousarray(target.to(dtype).numpy().T)
-
-        target = task.loss_target(counted)
-        self.loss: SigmoidLoss | SoftmaxLoss
-        if isinstance(task.loss, CrossEntropy):
-            self.loss = SoftmaxLoss(weighted(task.loss.target_table(target, task.width, dtype)))
-        elif isinstance(task.loss, BinaryCrossEntropy):
-            self.loss = SigmoidLoss(*map(weighted, task.loss.sides(target.to(dtype))))
+        self.loss, target = cast(SolvableLoss, task.loss), task.loss_target(counted).cpu()
+        self._target = target if target.ndim == 1 else target.to(dtype).T.contiguous().T
+        weight = take_rows(task.weight, counted).cpu().double()
+        self._weight = None if task.is_unweighted else (weight := weight / weight.mean()).to(dtype)[:, None]
+        self._sides = [side.numpy() for side in self.loss.target_weights(target, weight, task.width)]
         self.dtype: np.dtype[np.floating] = np.dtype(np.float64 if dtype == torch.float64 else np.float32)
-        self.target_share = np.minimum(*self.loss.side_weights) / self.count
+        self.target_share = np.minimum(*self._sides) / self.count
+
+    def differentiate(self, scores: np.ndarray) -> tuple[float, np.ndarray]:
+        """The summed loss, and its gradient in the scores."""
+        gradient = scores.copy()
+        terms = self.loss.differentiate_(torch.from_numpy(gradient.T), self._target, self._weight)
+        return float((terms if self._weight is None else terms.mul_(self._weight)).numpy().sum()), gradient
+
+    def curvature(self, scores: np.ndarray) -> tuple[np.ndarray, Operator]:
+        """The diagonal of the Hessian in the scores, and what multiplies by the whole of it."""
+        weight = 1 if self._weight is None else self._weight.numpy().T
+        if not self.loss.coupled:
+            diagonal = self.loss.curvature(torch.from_numpy(scores.T), self._target).numpy().T * weight
+            return diagonal, lambda change: change * diagonal
+        probs = torch.from_numpy(scores).softmax(0).clamp_(min=LEAST_PROBABILITY).numpy()
+        weighted = probs * weight
+        return weighted * (1 - probs), lambda change: (change - np.einsum("kn,kn->n", probs, change)) * weighted
 
     def start(self) -> np.ndarray:
         """The best point that has no weights."""
-        high, low = self.loss.side_weights
+        high, low = self._sides
         at = np.zeros((len(high), self.width + 1), self.dtype)
         at[:, -1] = np.log(high / low)
         return self.project(at)
