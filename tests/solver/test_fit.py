@@ -12,8 +12,8 @@ from sklearn.linear_model import LogisticRegression
 import manyheads as mh
 from manyheads.data import mnist
 from manyheads.solver import objective
-from manyheads.solver.bounds import gap_bound
-from manyheads.solver.columns import MergedColumns
+from manyheads.solver.bases import MergedColumns
+from manyheads.solver.stopping import gap_bound
 
 METHODS = list(mh.METHODS)
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from manyheads.matrix import select_columns
 from manyheads.memory import rows_within, slices
-from manyheads.solver.moments import robust_moments
 from manyheads.solver.objective import Objective
+from manyheads.solver.reader import robust_moments
 
 _MOST_AXES = 512
 _ROWS_PER_COLUMN, _FEWEST_ROWS = 4, 2048  # of the sample

@@ -12,9 +12,8 @@ from manyheads.devices import matmul_precision
 from manyheads.errors import DataWarning, warn
 from manyheads.heads import Head
 from manyheads.losses.targets import IGNORE_INDEX, LossOptions
-from manyheads.solver.job import Job, Request, is_search
-from manyheads.solver.path import Solution
-from manyheads.solver.progress import Reporter
+from manyheads.solver.path import Reporter, Solution
+from manyheads.solver.request import Job, Request, is_search
 from manyheads.solver.search import Search, search_penalty, typical_variance
 
 if TYPE_CHECKING:  # not every build of torch has it

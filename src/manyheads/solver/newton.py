@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from manyheads.solver.arrays import Operator, dot, solver_of
-from manyheads.solver.bounds import bound_from_slopes
-from manyheads.solver.small import DenseRows, SmallObjective
+from manyheads.solver.small import DenseRows, Operator, SmallObjective, dot, solver_of
+from manyheads.solver.stopping import bound_from_slopes
 
 # The multiplications that all scores' Hessians may take: more where they save the conjugate gradients altogether.
 _SOFTMAX_HESSIANS, _EXACT_HESSIANS = 2**24, 2**26

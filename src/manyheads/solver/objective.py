@@ -21,8 +21,7 @@ from manyheads.losses.protocol import SolvableLoss
 from manyheads.losses.tasks import Task
 from manyheads.matrix import Matrix, is_sparse, take_rows
 from manyheads.ranks import Ranks
-from manyheads.solver.blocks import DenseBlock
-from manyheads.solver.loader import Loader
+from manyheads.solver.blocks import DenseBlock, Loader
 from manyheads.solver.reader import Reader
 from manyheads.solver.targets import side_weights
 

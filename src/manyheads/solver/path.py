@@ -1,21 +1,35 @@
 """Solutions for one penalty after another, each started from a guess made of those before it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from manyheads.solver.bounds import centred_slopes
 from manyheads.solver.minimise import Minimiser
 from manyheads.solver.newton import NewtonSteps
 from manyheads.solver.problem import Parameters, Problem
-from manyheads.solver.progress import Progress, Reporter
-from manyheads.solver.stopping import FLOAT32_TOL, Goal, Status
+from manyheads.solver.stopping import FLOAT32_TOL, Goal, Status, centred_slopes
 
 # Times the objective that a solution had on its own rows. Under a slight penalty, it can be far off on new ones.
 _POOR_START = 10
+
+
+class Progress(NamedTuple):
+    l2: float
+    iteration: int
+    objective: float
+    gap: float  # the estimated distance to the optimum, relative to the objective
+
+    def __str__(self) -> str:
+        share = math.log(min(1, max(self.gap, 1e-4))) / math.log(1e-4)
+        return f"Fitting with l2={self.l2:.2g}: about {share:.0%} of the way"
+
+
+Reporter = Callable[[Progress], None]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from manyheads.losses.rules import BinaryCrossEntropy, CrossEntropy
 from manyheads.losses.tasks import Task
 from manyheads.matrix import Matrix
-from manyheads.solver import one_logit
+from manyheads.solver import targets as one_logit
 from manyheads.solver.objective import Objective, Setup
 from manyheads.solver.small import SmallObjective
 

@@ -1,7 +1,7 @@
 """Features as the solver meets them: a block at a time, on its device, in the working precision."""
 
 from functools import cached_property
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -10,8 +10,9 @@ from manyheads.devices import uploaded
 from manyheads.matrix import Matrix, Rows, select_columns
 from manyheads.memory import rows_within, slices
 from manyheads.ranks import Ranks
-from manyheads.solver.moments import Moments, robust_moments
 
+PIVOT_ROWS = 15
+_OUTLIER = 30  # times the geometric mean of a column's deviations, which is 16 deviations of a normal distribution
 # A column whose mean is this many deviations from 0 loses too many digits in a product, so it is centred first.
 _FAR_FROM_ZERO = 30
 _FLOAT32_VARIANCES = (1e-24, 1e24)  # beyond which sums of squares leave its range
@@ -20,6 +21,37 @@ _SAMPLE_ENTRIES, _FEWEST_SAMPLE_ROWS = 2**17, 512
 _MOST_DENSE_COLUMNS, _LEAST_DENSITY = 256, 0.1
 _LEAST_DENSE_SHARE = 0.3  # of the sum of all squares
 _CPU_BLOCK_ENTRIES, _GPU_BLOCK_ENTRIES = 2**17, 2**24
+
+
+class Moments(NamedTuple):
+    centre: Tensor  # (D,), float64
+    variance: Tensor
+
+
+def _pivot(sample: Tensor, ranks: Ranks) -> Tensor:
+    """(D,): a point among the rows, which is the same on all ranks."""
+    few = sample[:: max(1, len(sample) // PIVOT_ROWS)]
+    # By sorting, since CUDA has no deterministic `median` along an axis.
+    median = few.sort(0).values[(len(few) - 1) // 2].nan_to_num(0, 0, 0) if len(few) else few.new_zeros(few.shape[1])
+    ranks.sum(median)
+    return median / ranks.total(len(sample) > 0)
+
+
+def robust_moments(sample: Tensor, ranks: Ranks) -> Moments:
+    """Deviations are taken from a median, and clipped. Those that are 0 do not set the scale, so the rare ones of a
+    one-hot column are no outliers."""
+    middle = _pivot(sample, ranks)
+    deviations = (sample - middle).nan_to_num_(0, 0, 0)
+    sizes = deviations.abs()
+    logs, count = (sizes + (sizes == 0)).log_().sum(0), sizes.sign().sum(0)
+    ranks.sum(logs, count)
+    limit = _OUTLIER * (logs / count.clamp(min=1)).exp()
+    # In units of the limit, the squares cannot leave the range of float32.
+    clipped = deviations.div_(limit).clamp_(-1, 1)
+    sums = torch.stack([clipped.sum(0), clipped.square_().sum(0)]).double()
+    ranks.sum(sums)
+    mean, mean_square = sums / ranks.total(len(sample))
+    return Moments(middle + mean * limit, (mean_square - mean.square()).clamp_(min=0) * limit.double().square())
 
 
 class Reader:

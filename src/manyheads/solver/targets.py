@@ -1,4 +1,9 @@
-"""What a fit reads off a task's target before it looks at any feature: totals, priors and strata."""
+"""What a fit reads off a task's target before it looks at any feature: totals, priors and strata.
+
+A softmax of two classes is one logistic regression, on the difference of its scores.
+
+At the optimum the two weight vectors are opposite, so each is half of the regression's, under half the penalty.
+"""
 
 from dataclasses import replace
 from typing import cast
@@ -7,16 +12,45 @@ import torch
 from torch import Tensor
 
 from manyheads.folds import rarest_labels
+from manyheads.heads.fitted import PINNED_SCORE
 from manyheads.losses.pairs import PairTask
 from manyheads.losses.protocol import SolvableLoss
-from manyheads.losses.rules import BinaryCrossEntropy
+from manyheads.losses.rules import BinaryCrossEntropy, CrossEntropy
 from manyheads.losses.tasks import EVERY, LabelTask, Task
+from manyheads.matrix import Rows, take_rows
 from manyheads.memory import rows_within, slices
 from manyheads.ranks import Ranks
 from manyheads.scored import label_weight
-from manyheads.solver.one_logit import OneLogitTask
 
 _CPU_ENTRIES, _GPU_ENTRIES = 2**17, 2**24  # of a table of targets that are made dense at once
+
+
+class OneLogitTask(Task):
+    """The target holds class indices, and the one score is the log-odds of class 1."""
+
+    @property
+    def width(self) -> int:
+        return 1
+
+    def compact_target(self, rows: Rows) -> Tensor:
+        return take_rows(self.target, rows)[:, None].float()
+
+
+def as_one_logit(task: Task) -> Task | None:
+    """The task of that regression, or None if this is no such softmax."""
+    if type(task) is not Task or type(task.loss) is not CrossEntropy or task.num_classes != 2 or task.target.ndim != 1:
+        return None
+    return OneLogitTask(BinaryCrossEntropy(task.loss.smoothing), task.target, task.weight, 2)
+
+
+def split(weight: Tensor, bias: Tensor, is_pinned: bool) -> tuple[Tensor, Tensor]:
+    """The two classes' weights (2, D) and biases (2,), from the regression's (1, D) and (1,)."""
+    biases = torch.cat([-bias, bias])
+    return torch.cat([-weight, weight]) / 2, biases.clamp(-PINNED_SCORE, 0) if is_pinned else biases / 2
+
+
+def joined(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    return weight.diff(dim=0), bias.diff()
 
 
 def class_totals(task: Task) -> Tensor:

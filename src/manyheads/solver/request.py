@@ -22,11 +22,10 @@ from manyheads.memory import MIB, checked_budget
 from manyheads.progress import Lines
 from manyheads.ranks import Ranks
 from manyheads.scored import labelled_rows
-from manyheads.solver.columns import MergedColumns
+from manyheads.solver.bases import MergedColumns
 from manyheads.solver.objective import Setup
-from manyheads.solver.path import RegularizationPath, Solution
+from manyheads.solver.path import RegularizationPath, Reporter, Solution
 from manyheads.solver.problem import Problem
-from manyheads.solver.progress import Reporter
 from manyheads.solver.search import Trials, folded_rows
 from manyheads.solver.stopping import Goal
 from manyheads.solver.targets import training_priors
