@@ -67,7 +67,7 @@ class Problem(NamedTuple):
         else:
             present = target if target.ndim == 2 else np.eye(len(bias))[target]
             loss = np.logaddexp(0, np.where(present, -scores, scores)).sum()
-        return loss / len(target) + (l2 or self.l2) / 2 * np.square(weight).sum()
+        return loss / len(target) + (self.l2 if l2 is None else l2) / 2 * np.square(weight).sum()
 
 
 # The range of shapes that people fit. The README's figures are of these.
@@ -161,6 +161,7 @@ LOADERS = {
     "adult": adult,
     "tall": lambda: datasets.make_classification(1_000_000, 50, random_state=0),
     "wide": lambda: datasets.make_classification(300, 30_000, n_informative=50, n_classes=4, random_state=0),
+    "wide-binary": lambda: datasets.make_classification(300, 30_000, n_informative=50, random_state=0),
     "reuters": reuters,
     "reuters-acq": lambda: reuters("acq"),
     "tfidf": banking77_words,

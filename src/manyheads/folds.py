@@ -1,7 +1,12 @@
-"""Choices of rows to hold out: the latest, or seeded and stratified ones that keep groups whole."""
+"""Which rows are held out, and the one rule by which they choose between two models."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
+
+from manyheads.ranks import Ranks
 
 NEVER_HELD_OUT = -1
 _FOLDS = 5
@@ -10,6 +15,29 @@ _CROSS_VALIDATE_BELOW, _FEWEST_MINORITY_ROWS = 5_000, 1_000
 # That part is a fifth. It shrinks to a tenth while it keeps so many rows outside the commonest class.
 _MOST_PARTS, _ENOUGH_MINORITY_ROWS = 10, 2_500
 _MOST_HELD_OUT = 20_000
+
+
+@dataclass(frozen=True)
+class RowLosses:
+    """A model's loss on each row (N,). A row that was not held out has no weight."""
+
+    losses: Tensor
+    weight: Tensor
+    groups: Tensor | None = None  # or periods: indices of the rows that are no independent evidence
+    ranks: Ranks = field(default_factory=Ranks)
+
+    @cached_property
+    def mean(self) -> float:
+        return self.ranks.total(self.losses @ self.weight) / self.ranks.total(self.weight.sum())
+
+    def are_better(self, simpler: "RowLosses") -> bool:
+        """Whether the gain over the simpler model, on the same rows, exceeds its standard error."""
+        gain = simpler.mean - self.mean
+        deviations = (simpler.losses - self.losses - gain) * self.weight
+        if self.groups is not None and len(deviations):
+            sums = deviations.new_zeros(int(self.groups.max()) + 1)
+            deviations = sums.index_add_(0, self.groups.to(sums.device), deviations)
+        return gain > self.ranks.total(deviations.square().sum()) ** 0.5 / self.ranks.total(self.weight.sum())
 
 
 def default_folds(strata: Tensor, sizes: Tensor, seed: int, groups: Tensor | None) -> Tensor:

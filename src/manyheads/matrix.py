@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from manyheads.errors import InputError, ignoring
-from manyheads.memory import rows_within, slices
+from manyheads.memory import empty_table, rows_within, slices
 
 Rows = slice | Tensor
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_CHECKED_AT_ONCE = 2**22  # entries
+_CHECKED_AT_ONCE, _TRANSPOSED_AT_ONCE = 2**22, 2**18  # entries
 
 # torch announces, once a process, that its CSR tensors are in beta. That is nothing a user can act on.
 warnings.filterwarnings("ignore", message="Sparse CSR tensor support is in beta")
@@ -124,7 +124,9 @@ def count_rows(rows: Rows, total: int) -> int:
 
 
 def select_columns(table: Tensor, columns: Tensor) -> Tensor:
-    """`table[:, columns]` of a CSR table, for columns in rising order."""
+    """`table[:, columns]`, for CSR tables too, and for different columns in rising order."""
+    if not is_sparse(table):
+        return table if len(columns) == table.shape[1] else table.gather(1, columns.expand(len(table), -1))
     indices, columns = table.col_indices(), columns.to(table.device)
     places = indices.new_full((table.shape[1],), -1)
     places[columns] = torch.arange(len(columns), dtype=indices.dtype, device=indices.device)
@@ -178,6 +180,15 @@ class Matrix:
     def to(self, device: torch.device) -> "Matrix":
         """Of a subset, only its own rows are moved."""
         return replace(self, table=self.take().to(device), chosen=None)
+
+    def in_row_order(self) -> "Matrix":
+        """A copy if the table lies in memory column by column, as a DataFrame's does. Its rows are slow to take."""
+        if self.sparse or self.table.stride(1) <= 1:
+            return self
+        table = empty_table(self.table.shape, self.table.dtype, self.table.device)
+        for run in slices(len(table), rows_within(_TRANSPOSED_AT_ONCE, self.width)):
+            table[None, run] = self.table[None, run]  # torch transposes a matrix in one thread, and a batch in all
+        return replace(self, table=table)
 
     def subset(self, rows: Tensor) -> "Matrix":
         rows = rows.to(self.table.device)

@@ -41,9 +41,13 @@ class ScoredBlock(NamedTuple):
 
     def total(self, log_losses: Tensor) -> Tensor:
         """Their sum in float64, weighted as the fit was."""
+        return self.row_totals(log_losses) @ self.weight.double()
+
+    def row_totals(self, log_losses: Tensor) -> Tensor:
+        """(n,), in float64, with each label weighted as in the fit."""
         if self.pos_weight is not None:
             log_losses = log_losses * (1 + (self.pos_weight - 1) * self.target.clamp(min=0))
-        return log_losses.sum(-1).double() @ self.weight.double()
+        return log_losses.sum(-1).double()
 
 
 Scored = Iterable[ScoredBlock]  # and it can be gone through more than once

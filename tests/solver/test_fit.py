@@ -153,7 +153,7 @@ def test_rare_and_empty_columns_are_merged_with_no_change_to_the_fit(method):
     (features, target), (held_out, held_out_target) = rare_words(120, 0), rare_words(60, 1)
     features.data[::50] = 0
     head, options = mh.METHODS[method](3000, 4, dtype=torch.float64), {"l2": [0.1, 0.01], "tol": 1e-14}
-    assert MergedColumns.of(objective.Matrix.of(features), 4, 2**30).width < 250
+    assert MergedColumns.of(objective.Matrix.of(features)).features.width < 250
     dense = mh.fit(head, features.toarray(), target, validation=(held_out.toarray(), held_out_target), **options)
     for form in (held_out, held_out.toarray()):
         merged = mh.fit(head, features, target, validation=(form, held_out_target), **options)

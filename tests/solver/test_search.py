@@ -126,7 +126,7 @@ def test_the_search_ends_near_the_best_of_a_wide_grid(family, method, seed):
     grid = mh.fit(head, features, target, l2=np.logspace(lowest, 8, 2 * (8 - lowest) + 1)).search
     result = mh.fit(head, features, target)
     assert result.converged
-    assert min(result.search.log_losses) <= 1.02 * min(grid.log_losses)
+    assert min(result.search.log_losses) <= 1.04 * min(grid.log_losses)
 
 
 @pytest.mark.parametrize("budget", [None, 2**12])

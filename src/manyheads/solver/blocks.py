@@ -4,14 +4,15 @@ A point holds the weights with the bias as a last column, so a row z is its feat
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from manyheads.losses.tasks import Block, Task
-from manyheads.matrix import Rows, add_rows, csr, take_rows
+from manyheads.matrix import Rows, add_rows, csr, select_columns, take_rows
 from manyheads.memory import rows_within
 from manyheads.products import product, sparse_product, sparse_transpose
 from manyheads.solver.reader import Reader
@@ -34,6 +35,10 @@ class DenseBlock:
     score_indices: Rows  # the m scores that these rows count in
     target: Tensor
     weight: Tensor | None  # (n, 1), or None where all rows weigh the same
+
+    def with_columns(self, columns: Tensor) -> Self:
+        """Some of the columns, given in rising order."""
+        return replace(self, features=select_columns(self.features, columns))
 
     def scores(self, point: Tensor) -> Tensor:
         """(n, m)."""
@@ -90,6 +95,12 @@ class BatchedBlock(DenseBlock):
 
 class SparseBlock(DenseBlock):
     """Its features are a CSR table."""
+
+    def with_columns(self, columns: Tensor) -> Self:
+        transposed = take_rows(self._transposed, columns)
+        narrow = replace(self, features=sparse_transpose(transposed))
+        narrow._transposed = transposed
+        return narrow
 
     def scores(self, point: Tensor) -> Tensor:
         own = take_rows(point, self.score_indices)

@@ -24,17 +24,17 @@ _SHRINKAGE = 0.01
 class HessianEstimator:
     """Rides along with one evaluation, and sums h ⊗ zzᵀ over the rows, or over about `draws` of them.
 
-    z is a centred row with its 1. For a softmax, h is diag(p) − ppᵀ.
+    z is a centred row with its 1. For a softmax, h is diag(p) − ppᵀ. If `columns` are given, blocks hold only those.
     """
 
-    def __init__(self, objective: Objective, draws: int, barrier: Barrier | None = None) -> None:
-        self._objective, self._draws, self._barrier = objective, draws, barrier
+    def __init__(self, objective: Objective, draws: int, barrier: Barrier | None = None, columns: Rows = EVERY) -> None:
+        self._objective, self._draws, self._barrier, self._columns = objective, draws, barrier, columns
         self._is_sampled = draws < objective.rows
-        self._size = objective.width + 1
+        self.centre = objective.reader.moments.centre[columns] * objective.has_bias
+        self._size = len(self.centre) + 1
         group_size = objective.num_scores // objective.groups * self._size
         shape = (objective.groups, group_size, group_size)
         self._hessians = torch.zeros(shape, dtype=torch.float64, device=objective.device)
-        self._centre = objective.reader.moments.centre if objective.has_bias else None
         if self._is_sampled:
             self._generator = torch.Generator(objective.device).manual_seed(objective.passes)
 
@@ -52,13 +52,14 @@ class HessianEstimator:
         if not isinstance(block.score_indices, slice):
             places = take_rows(block.by_row(torch.arange(objective.num_scores, device=objective.device)), rows)
             factors = factors.new_zeros(len(factors), objective.num_scores).scatter_(1, places, factors)
-        columns, row_bytes = self._columns(block, rows), objective.num_scores * self._size * factors.itemsize
+        features, row_bytes = take_rows(block.features, rows), objective.num_scores * self._size * factors.itemsize
         for run in slices(len(factors), rows_within(min(_WORKING_BYTES, objective.budget // 16), row_bytes)):
-            part = columns[:, run]
-            spread = (factors[run].T[:, None] * part).flatten(0, 1)
+            part = self._vectors(take_rows(features, run))
+            spread = (factors[run].T.contiguous()[:, None] * part).flatten(0, 1)
             self._hessians += product(spread, spread if objective.loss.coupled else part).view_as(self._hessians)
 
-    def preconditioner(self, gradient: Tensor) -> "HessianPreconditioner":
+    def hessians(self) -> Tensor:
+        """(groups, P, P), with the L2 penalty's."""
         objective, hessians = self._objective, self._hessians
         objective.ranks.sum(hessians)
         hessians /= objective.rows
@@ -70,15 +71,21 @@ class HessianEstimator:
             own.copy_(-pairs.sum(2).permute(1, 2, 0))
         diagonal = hessians.diagonal(dim1=1, dim2=2).view(-1, self._size)
         if self._is_sampled:
-            usual = diagonal[:, -1:] * objective.reader.moments.variance
+            usual = diagonal[:, -1:] * objective.reader.moments.variance[self._columns]
             diagonal[:, :-1] += _SHRINKAGE * hessians.shape[1] / self._draws * usual
         diagonal[:, :-1] += objective.l2
+        return hessians
+
+    def preconditioner(self, gradient: Tensor) -> "HessianPreconditioner":
+        objective, hessians = self._objective, self.hessians()
+        diagonal = hessians.diagonal(dim1=1, dim2=2).view(-1, self._size)
         if objective.loss.coupled:
+            pairs = hessians.view(2 * [objective.num_scores, self._size])
             # Moving all classes together changes no loss. No step goes that way, so any curvature will do for it.
             pairs.diagonal(dim1=1, dim2=3).add_(diagonal.where(objective.free[:, None], torch.inf).amin(0))
         if len(objective.pinned):
             diagonal[objective.pinned] += 1
-        return HessianPreconditioner(objective, cholesky(hessians, torch.finfo(objective.dtype).eps), self._centre)
+        return HessianPreconditioner(objective, cholesky(hessians, torch.finfo(objective.dtype).eps), self.centre)
 
     def _draw(self, block: DenseBlock, curvature: Tensor) -> tuple[Rows, Tensor]:
         """The block's share of the draws, and their weights, by priority sampling (Duffield, Lund and Thorup, 2007):
@@ -93,11 +100,12 @@ class HessianEstimator:
         chance = (importance[rows] / priorities.min()).nan_to_num_(1).clamp_(1e-30, 1)
         return rows, weight[rows] / chance[:, None]
 
-    def _columns(self, block: DenseBlock, rows: Rows) -> Tensor:
-        """(D + 1, n): the vectors z."""
-        features = take_rows(block.features, rows).to_dense()
-        features = features if self._centre is None else features - self._centre.to(features.dtype)
-        return functional.pad(features, (0, 1), value=float(self._objective.has_bias)).T
+    def _vectors(self, features: Tensor) -> Tensor:
+        """(P, n): the vectors z, laid out as the product is quickest."""
+        vectors = torch.empty(self._size, features.shape[0], dtype=features.dtype, device=features.device)
+        vectors[-1] = self._objective.has_bias
+        torch.sub(features.to_dense().T, self.centre.to(features.dtype)[:, None], out=vectors[:-1])
+        return vectors
 
 
 class HessianPreconditioner:
@@ -105,19 +113,17 @@ class HessianPreconditioner:
 
     is_damped = False
 
-    def __init__(self, objective: Objective, factors: Tensor, centre: Tensor | None) -> None:
+    def __init__(self, objective: Objective, factors: Tensor, centre: Tensor) -> None:
         self._objective, self._factors, self._centre = objective, factors, centre
 
     def whiten(self, gradient: Tensor) -> Tensor:
         centred = self._objective.project(gradient).double()
-        if self._centre is not None:
-            centred = centred - functional.pad(self._centre, (0, 1)) * centred[:, -1:]
+        centred = centred - functional.pad(self._centre, (0, 1)) * centred[:, -1:]
         solved = torch.linalg.solve_triangular(self._factors, centred.view(len(self._factors), -1, 1), upper=False)
         return solved[..., 0].to(gradient.dtype)
 
     def unwhiten(self, step: Tensor) -> Tensor:
         move = torch.linalg.solve_triangular(self._factors.mT, step.double()[..., None], upper=True)
         move = move.reshape(self._objective.num_scores, -1)
-        if self._centre is not None:
-            move[:, -1] -= move[:, :-1] @ self._centre
+        move[:, -1] -= move[:, :-1] @ self._centre
         return self._objective.project(move).to(step.dtype)

@@ -1,20 +1,16 @@
 """Where a descent starts, when it gets a new preconditioner, and when it needs more digits."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from manyheads.errors import InputError
 from manyheads.solver.barrier import Barrier
 from manyheads.solver.descent import Descent
 from manyheads.solver.hessian import HessianEstimator
 from manyheads.solver.objective import Objective
 from manyheads.solver.planner import Estimator, Planner
 from manyheads.solver.reader import evenly_spread
-from manyheads.solver.stopping import Goal, Status, StoppingRule
+from manyheads.solver.stopping import Goal, Outcome, StoppingRule, Watcher
 
 _FIRST_SPAN, _NEAR_SPAN, _SPAN_GROWTH = 3.0, 14.0, 1.5  # iterations that one preconditioner serves
 _HARD_AFTER = 50  # iterations
@@ -23,16 +19,6 @@ _SAMPLE_SHARE = 1 / 8
 _SAMPLE_ROWS_PER_PARAMETER, _FEWEST_SAMPLE_ROWS, _MOST_SAMPLE_PARAMETERS = 256, 8192, 512
 _RAREST_ROWS_PER_FEATURE = 4
 _SAMPLE_GOAL = Goal(1e-3, 30, needs_proof=False)
-
-Watcher = Callable[[int, float, float], None]  # of each iteration, value and gap
-
-
-class Outcome(NamedTuple):
-    at: Tensor
-    value: float
-    gap: float
-    status: Status
-    iterations: int
 
 
 class Minimiser:
@@ -63,9 +49,8 @@ class Minimiser:
         span = _FIRST_SPAN if is_cold else _NEAR_SPAN
         estimator = self._planner.estimator(span, is_damped=is_cold, at_start=is_cold, barrier=self._barrier)
         point = objective.evaluate(objective.start() if start is None else start.to(objective.dtype), estimator.observe)
-        if not math.isfinite(point.value.sum() + float(point.gradient.square().sum())):
-            self._check_features()
-            objective.use_float64()
+        if not point.is_finite:
+            objective.recover_from_overflow()
             return self._start_at(start)
         return Descent(objective, self._planner.history_length, point, estimator.preconditioner(point.gradient))
 
@@ -139,10 +124,3 @@ class Minimiser:
         if self._barrier:
             self._barrier.follow(descent.left_to_gain)
         return self._planner.estimator(span, is_damped=not descent.is_near, barrier=self._barrier)
-
-    def _check_features(self) -> None:
-        """Numbers that are not finite come from the features, or from an overflow that float64 may cure."""
-        with self._objective.ranks.failing_together():
-            self._objective.reader.features.check_finite()
-        if self._objective.dtype == torch.float64:
-            raise InputError("features are too large to be squared, even in float64; rescale them to below 1e150.")

@@ -1,9 +1,10 @@
-"""The objective of a fit: the weighted mean of the row losses, plus l2/2 × the sum of squared weights.
+"""The objective of a fit: the weighted mean of the row losses, plus the penalties on the weights.
 
 A point is one tensor (M, D + 1), the weights with the bias as a last column. Scores that must be fitted together
 form a group: all of a softmax, or each yes-or-no score by itself. Numbers for each group are NumPy's, on the host.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -43,7 +44,11 @@ class Setup(NamedTuple):
 class Point:
     at: Tensor  # (M, D + 1)
     value: np.ndarray  # (groups,)
-    gradient: Tensor  # (M, D + 1)
+    gradient: Tensor  # (M, D + 1), of all but the L1 penalty
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.value.sum() + float(self.gradient.square().sum()))
 
 
 class Objective:
@@ -54,7 +59,7 @@ class Objective:
         self.num_scores, self.has_bias, self.ranks, self.budget = setup
         self.loss = cast(SolvableLoss, task.loss)
         self.groups = 1 if self.loss.coupled else self.num_scores
-        self.l2, self.passes, self.use_tf32 = 0.0, 0, False
+        self.l2, self.l1, self.passes, self.use_tf32 = 0.0, 0.0, 0, False
         self.task = self._with_mean_weight_of_one(task)
         self.entries = self.ranks.total(features.row_entries * len(features))
         self.reader = Reader(features, self.task.weight, self.ranks, dtype, can_shift=self.has_bias and not is_sample)
@@ -117,6 +122,8 @@ class Objective:
         weight, bias = at[:, :-1].clone(), at[:, -1].double()
         if self.reader.shift is not None:
             bias = bias - weight.double() @ self.reader.shift
+        if self.loss.coupled and self.l1:
+            bias = bias - bias[self.free].mean() * self.free
         return weight, bias
 
     def evaluate(self, at: Tensor, observe: Observer | None = None) -> Point:
@@ -124,7 +131,7 @@ class Objective:
         self.passes += 1
         losses, gradient = at.new_zeros(self.groups, dtype=torch.float64), torch.zeros_like(at)
         with matmul_precision("tf32") if self.use_tf32 else nullcontext():
-            for block in self._blocks:
+            for block in self.blocks:
                 scores = block.scores(at)
                 if observe:
                     observe(block, scores)
@@ -134,7 +141,24 @@ class Objective:
         self.ranks.sum(losses, gradient)
         weights = at[:, :-1]
         gradient.div_(self.rows)[:, :-1].add_(weights, alpha=self.l2)
-        return Point(at, on_host(losses) / self.rows + self.l2 / 2 * self.dot(weights, weights), gradient)
+        value = on_host(losses) / self.rows + self.l2 / 2 * self.dot(weights, weights)
+        return Point(at, value + self.l1 * self.dot(weights, weights.sign()) if self.l1 else value, gradient)
+
+    def evaluate_finite(self, start: Tensor | None, most: float) -> Point:
+        """At `start` if its value is at `most` so high, and otherwise with no weights."""
+        if start is not None and (point := self.evaluate(start)).value.sum() <= most and point.is_finite:
+            return point
+        while not (point := self.evaluate(self.start())).is_finite:
+            self.recover_from_overflow()
+        return point
+
+    def recover_from_overflow(self) -> None:
+        """Numbers that are not finite come from the features, or from an overflow that float64 may cure."""
+        with self.ranks.failing_together():
+            self.reader.features.check_finite()
+        if self.dtype == torch.float64:
+            raise InputError("features are too large to be squared, even in float64; rescale them to below 1e150.")
+        self.use_float64()
 
     def dot(self, left: Tensor, right: Tensor) -> np.ndarray:
         """(groups,): the inner product within each group."""
@@ -143,8 +167,8 @@ class Objective:
 
     def project(self, change: Tensor) -> Tensor:
         """A gradient or a step, projected onto the directions in which the optimum lies."""
-        if self.loss.coupled:
-            # Adding one vector to every class changes no probability, so the optimum's classes sum to 0.
+        if self.loss.coupled and not self.l1:
+            # Adding one vector to every class changes no probability, so under l2 the optimum's classes sum to 0.
             change = change - (change[self.free].mean(0).nan_to_num_(0) if len(self.pinned) else change.mean(0))
         if len(self.pinned):
             change = change.index_fill(0, self.pinned, 0)
@@ -175,7 +199,7 @@ class Objective:
         return replace(task, weight=weight * (self.rows / self.ranks.total(weight.sum())))
 
     def _plan_blocks(self) -> None:
-        self._blocks = Loader(self.reader, self.task, self.budget, self._is_unweighted)
+        self.blocks = Loader(self.reader, self.task, self.budget, self._is_unweighted)
 
     def _pin_scores(self) -> None:
         """Find the scores that every row pulls one way. They have no finite best bias, and are left out of the fit."""

@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,8 +32,9 @@ class Moments(NamedTuple):
 def _pivot(sample: Tensor, ranks: Ranks) -> Tensor:
     """(D,): a point among the rows, which is the same on all ranks."""
     few = sample[:: max(1, len(sample) // PIVOT_ROWS)]
-    # By sorting, since CUDA has no deterministic `median` along an axis.
-    median = few.sort(0).values[(len(few) - 1) // 2].nan_to_num(0, 0, 0) if len(few) else few.new_zeros(few.shape[1])
+    # CUDA has no deterministic `median` along an axis, and NumPy sorts short columns five times as fast as torch.
+    ordered = torch.from_numpy(np.sort(few.T.contiguous().cpu().numpy())).to(few.device)
+    median = ordered[:, (len(few) - 1) // 2].nan_to_num(0, 0, 0) if len(few) else few.new_zeros(few.shape[1])
     ranks.sum(median)
     return median / ranks.total(len(sample) > 0)
 
@@ -61,13 +63,15 @@ class Reader:
     """
 
     def __init__(self, features: Matrix, weight: Tensor, ranks: Ranks, dtype: torch.dtype, can_shift: bool) -> None:
-        self.features, self.device, self.dtype, self._ranks = features, weight.device, dtype, ranks
+        self.features, self.device, self._ranks = features, weight.device, ranks
+        self._exceeds_float32 = exceeds_float32(features, ranks)
+        self.dtype = torch.float64 if self._exceeds_float32 else dtype  # for the moments
         self._weight, self._buffer = weight, features.table.new_empty(0, layout=torch.strided)
         self.shift: Tensor | None = None
         self.dense_columns: Rows = slice(None)
         if features.sparse:
             self._choose_dense_columns()
-        self._protect_from_rounding(can_shift and not features.sparse)
+        self._protect_from_rounding(dtype, can_shift and not features.sparse)
 
     @property
     def dense_width(self) -> int:
@@ -82,8 +86,11 @@ class Reader:
                 self._buffer = table.new_empty(len(rows) * 9 // 8, self.features.width)
             out = self._buffer[: len(rows)]
         # Moved before it is cast, so that half precision crosses the bus as it is.
-        values = uploaded(self.features.take(rows, out), self.device).to(self.dtype)
-        return values if self.shift is None else values - self.shift.to(self.dtype)
+        values = uploaded(self.features.take(rows, out), self.device)
+        if self.shift is not None:
+            exact = torch.float64 if self._exceeds_float32 else self.dtype
+            values = values.to(exact) - self.shift.to(exact)
+        return values.to(self.dtype)
 
     def read_dense(self, rows: Rows, reuse_buffer: bool = False) -> Tensor:
         """The dense columns of these rows."""
@@ -94,7 +101,10 @@ class Reader:
     @cached_property
     def moments(self) -> Moments:
         """Of all columns, after the shift. Those of the dense columns are from a sample, and ignore outliers."""
-        rows = self.sample_rows(max(_FEWEST_SAMPLE_ROWS, _SAMPLE_ENTRIES // max(1, self.dense_width)))
+        affordable = _SAMPLE_ENTRIES // max(1, self.dense_width)
+        # With few rows and very many columns, the usual sample would take longer than the fit.
+        fewest = min(_FEWEST_SAMPLE_ROWS, max(PIVOT_ROWS, 4 * affordable, len(self.features) // 32))
+        rows = self.sample_rows(max(fewest, affordable))
         if not self.features.sparse:
             return robust_moments(self.read(rows), self._ranks)
         centre, variance = torch.zeros_like(self._mean_squares), self._mean_squares.clone()
@@ -108,6 +118,11 @@ class Reader:
     def spread(self) -> float:
         """The mean squared distance of a row from the centre."""
         return float(self.moments.variance.sum())
+
+    @cached_property
+    def mean_square(self) -> float:
+        """The mean squared length of a row, after the shift."""
+        return self.spread + float(self.moments.centre.square().sum())
 
     @cached_property
     def leverage(self) -> Tensor:
@@ -157,15 +172,20 @@ class Reader:
         matter = self._mean_squares[columns].sum() >= _LEAST_DENSE_SHARE * self._mean_squares.sum()
         self.dense_columns = columns if matter else columns[:0]
 
-    def _protect_from_rounding(self, can_shift: bool) -> None:
+    def _protect_from_rounding(self, dtype: torch.dtype, can_shift: bool) -> None:
         centre, variance = self.moments
         far = centre.square() > _FAR_FROM_ZERO**2 * variance
         least, most = _FLOAT32_VARIANCES
-        if ((variance > most) | ((variance > 0) & (variance < least))).any() or (far.any() and not can_shift):
-            self.dtype = torch.float64
+        is_beyond = (variance > most) | ((variance > 0) & (variance < least))
         if can_shift and far.any():
             self.shift = centre.where(far, 0).to(self.dtype).double()
             self.moments = Moments(centre - self.shift, variance)
+        self.dtype = torch.float64 if is_beyond.any() or (far.any() and not can_shift) else dtype
+
+
+def exceeds_float32(features: Matrix, ranks: Ranks) -> bool:
+    """Whether their type holds digits that float32 does not."""
+    return bool(ranks.total(features.table.dtype in (torch.float64, torch.int64, torch.int32)))
 
 
 def evenly_spread(rows: int, most: int, device: torch.device) -> Tensor:

@@ -1,27 +1,31 @@
-"""`l2="auto"`: fit a falling series of penalties, and keep the one with the least log loss on held-out rows."""
+"""The choice of a penalty: the largest whose log loss on held-out rows is within noise of the least."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import zip_longest
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from manyheads.folds import assign_folds, default_folds
-from manyheads.heads import Head
+from manyheads.errors import DataWarning, InputError, warn
+from manyheads.folds import RowLosses, assign_folds, default_folds
 from manyheads.heads.fitted import Calibration
 from manyheads.heads.scoring import Scoring, block_rows
 from manyheads.losses.affine import affine
-from manyheads.losses.tasks import Task
-from manyheads.matrix import Matrix
-from manyheads.ranks import Ranks
 from manyheads.scored import LARGEST_LOG_LOSS, Scored, ScoredRows, is_unseen
 from manyheads.solver.directions import Directions, variance_of_small_axes
 from manyheads.solver.objective import Objective
 from manyheads.solver.path import RegularizationPath, Solution
+from manyheads.solver.problem import Parameters, Penalty
+from manyheads.solver.request import Request
+from manyheads.solver.stopping import Goal
 from manyheads.solver.targets import strata_of
 
-_STEP, _MOST_STEPS = 10, 40
+_STEPS, _MOST_STEPS = {"l2": 10, "l1": math.sqrt(10)}, 40
+_TRIAL_TOL = 1e-3  # enough to rank penalties that are half a decade apart
 _PATIENCE = 2  # steps with a level loss
 # Shares of the least loss: one that counts as a gain, one that shows overfitting, and one that nothing will make good.
 _GAIN, _RISE, _STEEP_RISE = 1e-3, 2e-3, 0.5
@@ -34,24 +38,61 @@ _HELD_BACK_GAIN = 0.005  # of the objective
 
 @dataclass(frozen=True)
 class Search:
-    penalties: list[float]  # from the largest down
+    penalties: list[float]  # from the largest down: of l1 if that is chosen, and otherwise of l2
     log_losses: list[float]  # held out, one for each penalty
     folds: int  # 0 where the held-out rows were given
     held_out: Scored  # at the chosen penalty; each row is scored by a fit that did not see it
 
 
 @dataclass(frozen=True)
-class Trials:
-    """Paths to fit, each with the rows of `features` that judge it."""
+class Trial:
+    """The chosen penalty, with each fold's solution and the held-out losses under it."""
 
-    paths: list[tuple[RegularizationPath, Tensor]]
-    features: Matrix
-    task: Task
-    folds: int
+    search: Search
+    penalty: Penalty
+    solutions: list[Solution]
+    losses: RowLosses
 
 
-def folded_rows(task: Task, ranks: Ranks, seed: int, groups: Tensor | None, folds: int | Tensor | None) -> list[Tensor]:
-    """The rows that each fit holds out. `folds` is their number, or each row's fold."""
+def choose_penalty(request: Request, near: Sequence[Parameters] = ()) -> Trial | None:
+    """None if no row can be held out."""
+    search = _PenaltySearch(request)
+    if not search.paths:
+        message = (
+            "no class has a row or group to spare, so nothing was held out to choose the penalty or to validate on."
+        )
+        warn(DataWarning(message), stacklevel=3)
+        return None
+    if request.is_auto:
+        search.walk_down()
+        search.walk_up()
+        search.refine()
+    else:
+        for place, penalty in enumerate(sorted(set(request.penalties), reverse=True)):
+            search.judge(penalty, () if place else near)
+    return search.result()
+
+
+def usual_penalty(request: Request) -> Penalty:
+    """Where none is chosen: the largest that was given, or scikit-learn's default for standardised columns."""
+    if not request.is_auto:
+        return max(request.penalties)
+    whole = request.problem.objective
+    variance = _typical_variance(whole)
+    value = (variance if request.searched == "l2" else math.sqrt(variance)) / whole.rows
+    return request.penalties[0]._replace(**{request.searched: value})
+
+
+def _typical_variance(objective: Objective) -> float:
+    """The scale against which a penalty is large or small."""
+    variance = objective.reader.moments.variance
+    variance = variance[variance > 0]
+    return float(variance.mean() if objective.reader.features.sparse else variance.median()) if len(variance) else 1.0
+
+
+def _held_out_rows(request: Request) -> list[Tensor]:
+    """Those of each fold."""
+    (_, task, groups), folds, ranks, seed = request.rows, request.folds, request.ranks, request.seed
     counted = task.weight.nonzero()[:, 0]
     strata, groups = strata_of(task)[counted], None if groups is None else groups[counted.cpu()]
     sizes = strata.bincount(minlength=task.num_classes + 1)
@@ -65,100 +106,109 @@ def folded_rows(task: Task, ranks: Ranks, seed: int, groups: Tensor | None, fold
     return [held for held in parts if ranks.total(len(held)) < sizes.sum()]
 
 
-def search_penalty(head: Head, whole: Objective, trials: Trials, given: list[float]) -> tuple[Search, Solution]:
-    """The search, and one of its solutions at the chosen penalty. If penalties are `given`, just those are tried."""
-    search = _PenaltySearch(head, whole, trials)
-    for l2 in sorted(set(given), reverse=True):
-        search.judge(l2)
-    if not given:
-        search.walk_down()
-        search.walk_up()
-        search.refine()
-    penalties = sorted(search.losses, reverse=True)
-    losses = [search.losses[l2] for l2 in penalties]
-    return Search(penalties, losses, trials.folds, search.held_out.apart_from_other_rows()), search.best[0]
-
-
-def typical_variance(objective: Objective) -> float:
-    """The scale against which a penalty is large or small."""
-    variance = objective.reader.moments.variance
-    variance = variance[variance > 0]
-    return float(variance.mean() if objective.reader.features.sparse else variance.median()) if len(variance) else 1.0
+class _Contender(NamedTuple):
+    solutions: list[Solution]
+    losses: RowLosses
 
 
 class _PenaltySearch:
-    """The penalties tried so far, with the best one's solutions and held-out scores.
+    """The penalties tried so far, of which those that may yet be chosen keep their solutions.
 
-    A penalty matters once it is less than the curvature of the loss: a column's variance times the share of rows in a
-    class. Above that lies a plateau, which is long where classes are rare or many, and on which no walk may end.
-    It reaches down to the smaller principal axes, since a few large factors can make every column look large.
+    l2 matters once it is less than the curvature of the loss: a column's variance times the share of rows in a class.
+    Above that lies a plateau, which is long where classes are rare or many, and on which no walk may end. It reaches
+    down to the smaller principal axes, since a few large factors can make every column look large.
     """
 
-    best: list[Solution]
-    held_out: ScoredRows
+    def __init__(self, request: Request) -> None:
+        self._request, self._name, self._step = request, request.searched, _STEPS[request.searched]
+        self._rows = request.validation_rows or request.rows
+        if request.validation_rows:
+            if not request.ranks.total(self._rows.task.weight.sum()):
+                raise InputError("validation has no rows that count; give some, or leave it out.")
+            self._held = [torch.arange(len(self._rows.task), device=self._rows.task.weight.device)]
+            problems = [request.problem]
+        else:
+            self._held = _held_out_rows(request)
+            problems = list(map(request.problem.without, self._held))
+        goal = Goal(_TRIAL_TOL, request.max_iterations, needs_proof=False)
+        self.paths = [RegularizationPath(problem, goal, request.report) for problem in problems]
+        self._losses: dict[Penalty, float] = {}
+        self._contenders: dict[Penalty, _Contender] = {}
 
-    def __init__(self, head: Head, whole: Objective, trials: Trials) -> None:
-        self._head, self._whole, self._trials = head, whole, trials
-        self.losses: dict[float, float] = {}
-        shares = whole.target_share[whole.target_share > 0]
-        self._share = float(shares.median()) if len(shares) else 1.0
+    def judge(self, penalty: Penalty, near: Sequence[Parameters] = ()) -> _Contender:
+        solutions = [path.solve(penalty, start) for path, start in zip_longest(self.paths, near)]
+        tried = _Contender(solutions, self._row_losses(self._scored(solutions)))
+        self._losses[penalty], self._contenders[penalty] = tried.losses.mean, tried
+        best = self._contenders[self._best].losses
+        self._contenders = {
+            other: contender
+            for other, contender in self._contenders.items()
+            if other == self._best or (other > self._best and not best.are_better(contender.losses))
+        }
+        return tried
 
-    def judge(self, l2: float, from_the_best: bool = False) -> Solution:
-        trials, starts = self._trials, self.best if from_the_best else [None] * len(self._trials.paths)
-        solutions = [path.solve(l2, near) for (path, _), near in zip(trials.paths, starts, strict=True)]
-        parts = [
-            (partial(affine, weight=one.weight, bias=one.bias.to(one.weight)), rows)
-            for one, (_, rows) in zip(solutions, trials.paths, strict=True)
-        ]
-        scoring = Scoring(
-            self._head,
-            trials.features,
-            parts[0][0],
-            block_rows(self._head),
-            trials.task.weight.device,
-            (len(trials.task),),
+    def result(self) -> Trial:
+        penalty, tried = max(self._contenders), sorted(self._losses, reverse=True)
+        solutions, losses = self._contenders[penalty]
+        values, folds = (
+            [getattr(one, self._name) for one in tried],
+            0 if self._request.validation_rows else len(self.paths),
         )
-        scored = ScoredRows(scoring, trials.task, parts)
-        loss = self._log_loss(scored)
-        if not self.losses or loss < self._least:
-            self.best, self.held_out = solutions, scored
-        self.losses[l2] = loss
-        return solutions[0]
+        held_out = self._scored(solutions).apart_from_other_rows()
+        return Trial(Search(values, [self._losses[one] for one in tried], folds, held_out), penalty, solutions, losses)
 
     def walk_down(self) -> None:
         """From where the penalty outweighs all columns together, until the loss rises or stays level."""
-        l2, plateau_end = self._share * (self._whole.reader.spread or 1.0), self._share * self._small_variance / _STEP
+        if self._name == "l1":
+            value, plateau_end = float(self.paths[0].loss_slopes(None).abs().max()) or 1.0, math.inf
+        else:
+            value = self._share * (self._whole.reader.spread or 1.0)
+            plateau_end = self._share * self._small_variance / self._step
         level_steps = 0
         for _ in range(_MOST_STEPS):
             least = self._least
-            solution, loss = self.judge(l2), self.losses[l2]
-            if self._is_gain(loss, least):
+            (solution, *_), losses = self.judge(self._penalty(value))
+            if self._is_gain(losses.mean, least):
                 level_steps = 0
-            elif l2 <= plateau_end and (loss > (1 + _STEEP_RISE) * least or not self._holds_back(solution)):
+            elif losses.mean > (1 + _STEEP_RISE) * least and value <= plateau_end:
+                return
+            elif value <= plateau_end and not self._holds_back(solution):
                 level_steps += 1
-                if level_steps == _PATIENCE or loss > (1 + _RISE) * least:
+                if level_steps == _PATIENCE or losses.mean > (1 + _RISE) * least:
                     return
-            l2 /= _STEP
-            if l2 < self._least_penalty(solution) and not self._holds_back(solution):
+            value /= self._step
+            if self._name == "l2" and value < self._least_penalty(solution) and not self._holds_back(solution):
                 return
 
     def walk_up(self) -> None:
-        """Heavy tails and rows of mere noise can make a larger penalty better than the first."""
-        l2, level_steps = max(self.losses), 0
-        if self._least < (1 - _CLEAR_GAIN) * self.losses[l2]:
+        """Heavy tails and rows of mere noise can make a larger l2 better than the first."""
+        first, level_steps = max(self._losses), 0
+        if self._name == "l1" or self._least < (1 - _CLEAR_GAIN) * self._losses[first]:
             return
-        while level_steps < _PATIENCE and len(self.losses) < 2 * _MOST_STEPS:
-            l2, least = l2 * _STEP, self._least
-            self.judge(l2, from_the_best=True)
-            level_steps = 0 if self._is_gain(self.losses[l2], least) else level_steps + 1
+        while level_steps < _PATIENCE and len(self._losses) < 2 * _MOST_STEPS:
+            least, larger = self._least, self._penalty(max(self._losses).l2 * self._step)
+            loss = self.judge(larger, self._contenders[max(self._contenders)].solutions).losses.mean
+            level_steps = 0 if self._is_gain(loss, least) else level_steps + 1
 
     def refine(self) -> None:
-        """Half a step from the best penalty, towards the better of its neighbours."""
-        best = self.best[0].l2
-        above = min((l2 for l2 in self.losses if l2 > best), default=best)
-        below = max((l2 for l2 in self.losses if l2 < best), default=best)
-        half_step = math.sqrt(_STEP if self.losses[above] < self.losses[below] else 1 / _STEP)
-        self.judge(best * half_step, from_the_best=True)
+        """Half a step from the chosen penalty: upwards, unless it is the best and has its better neighbour below."""
+        chosen, losses = max(self._contenders), self._losses
+        above = min((other for other in losses if other > chosen), default=chosen)
+        below = max((other for other in losses if other < chosen), default=chosen)
+        half_step = self._step ** (-0.5 if chosen == self._best and losses[below] < losses[above] else 0.5)
+        self.judge(self._penalty(getattr(chosen, self._name) * half_step), self._contenders[chosen].solutions)
+
+    def _penalty(self, value: float) -> Penalty:
+        return self._request.penalties[0]._replace(**{self._name: value})
+
+    @property
+    def _whole(self) -> Objective:
+        return self._request.problem.objective
+
+    @cached_property
+    def _share(self) -> float:
+        shares = self._whole.target_share[self._whole.target_share > 0]
+        return float(shares.median()) if len(shares) else 1.0
 
     @cached_property
     def _directions(self) -> Directions:
@@ -166,14 +216,18 @@ class _PenaltySearch:
 
     @cached_property
     def _small_variance(self) -> float:
-        return min(typical_variance(self._whole), variance_of_small_axes(self._whole))
+        return min(_typical_variance(self._whole), variance_of_small_axes(self._whole))
+
+    @property
+    def _best(self) -> Penalty:
+        return min(self._losses, key=self._losses.__getitem__)
 
     @property
     def _least(self) -> float:
-        return min(self.losses.values(), default=math.inf)
+        return min(self._losses.values(), default=math.inf)
 
     def _is_gain(self, loss: float, least: float) -> bool:
-        return loss < least - max(_GAIN * loss, _LEAST_GAIN * next(iter(self.losses.values())))
+        return loss < least - max(_GAIN * loss, _LEAST_GAIN * next(iter(self._losses.values())))
 
     def _least_penalty(self, solution: Solution) -> float:
         """It follows the scale of the smallest direction that moves the scores."""
@@ -185,7 +239,7 @@ class _PenaltySearch:
     def _holds_back(self, solution: Solution) -> bool:
         """Whether a direction of small scale still has a larger gradient than chance would give it. A level or
         rising loss is then no sign of the end."""
-        slopes = self._trials.paths[0][0].loss_slopes()
+        slopes = self.paths[0].loss_slopes(solution)
         suspects = self._held_back(solution, slopes)
         if not suspects.any():
             return False
@@ -198,15 +252,20 @@ class _PenaltySearch:
         gains = self._directions.squares(slopes) / (2 * curvature)
         # By chance alone, 2 × rows × gain is chi-squared, with a degree of freedom for each score.
         by_chance = (scores + 6 * math.sqrt(2 * scores) + 20) / (2 * self._whole.rows)
-        is_small = (curvature > 0) & (curvature < solution.l2)
+        is_small = (curvature > 0) & (curvature < (solution.l2 if self._name == "l2" else math.inf))
         return is_small & (gains > max(_HELD_BACK_GAIN * solution.objective, by_chance))
 
-    def _log_loss(self, scored: Scored) -> float:
-        predictor = self._head.predictor(Calibration())
-        sums = torch.zeros(2, dtype=torch.float64, device=self._whole.device)
+    def _scored(self, solutions: list[Solution]) -> ScoredRows:
+        head, (features, task, _) = self._request.head, self._rows
+        scorers = [partial(affine, weight=one.weight, bias=one.bias.to(one.weight)) for one in solutions]
+        scoring = Scoring(head, features, scorers[0], block_rows(head), task.weight.device, (len(task),))
+        return ScoredRows(scoring, task, list(zip(scorers, self._held, strict=True)))
+
+    def _row_losses(self, scored: Scored) -> RowLosses:
+        predictor, (_, task, groups) = self._request.head.predictor(Calibration()), self._rows
+        losses, weight = task.weight.new_zeros(2, len(task), dtype=torch.float64)
         for block in scored:
-            losses = predictor.log_losses(block.scores, block.target).clamp(max=LARGEST_LOG_LOSS)
-            losses = losses.masked_fill(is_unseen(predictor, block), 0)  # the same under every penalty
-            sums += torch.stack([block.total(losses), block.weight.double().sum()])
-        self._whole.ranks.sum(sums)
-        return float(sums[0] / sums[1])
+            own = predictor.log_losses(block.scores, block.target).clamp(max=LARGEST_LOG_LOSS)
+            own = own.masked_fill(is_unseen(predictor, block), 0)  # the same under every penalty
+            losses[block.rows], weight[block.rows] = block.row_totals(own), block.weight.double()
+        return RowLosses(losses, weight, groups, self._request.ranks)

@@ -64,11 +64,11 @@ def solver_of(matrices: np.ndarray) -> Operator:
 class DenseRows:
     """`table` (n, D + 1) holds each row less `shift`, and then a 1 for the bias."""
 
-    def __init__(self, features: Tensor) -> None:
+    def __init__(self, features: Tensor, dtype: np.dtype[np.floating]) -> None:
         values = features.numpy()
         few = values[:: max(1, len(values) // PIVOT_ROWS)]
         self.shift = np.sort(few, 0)[len(few) // 2]  # a median, which an outlier cannot drag along
-        self.table = np.ones((len(values), values.shape[1] + 1), values.dtype)
+        self.table = np.ones((len(values), values.shape[1] + 1), dtype)
         centred = np.subtract(values, self.shift, out=self.table[:, :-1])
         self.spread = dot(centred, centred) / len(values)
         self.centre = None
@@ -130,15 +130,16 @@ class SmallObjective:
 
     def __init__(self, features: Matrix, task: Task, dtype: torch.dtype) -> None:
         counted: Rows = EVERY if task.is_unweighted else task.weight.nonzero()[:, 0]
-        table = features.take(counted).to("cpu", dtype)
-        self.rows = SparseRows(table) if features.sparse else DenseRows(table)
+        self.dtype: np.dtype[np.floating] = np.dtype(np.float64 if dtype == torch.float64 else np.float32)
+        table = features.take(counted).cpu()
+        exact = dtype if table.is_floating_point() and table.dtype != torch.float64 else torch.float64
+        self.rows = SparseRows(table.to(dtype)) if features.sparse else DenseRows(table.to(exact), self.dtype)
         self.count, self.width = table.shape
         self.loss, target = cast(SolvableLoss, task.loss), task.loss_target(counted).cpu()
         self._target = target if target.ndim == 1 else target.to(dtype).T.contiguous().T
         weight = take_rows(task.weight, counted).cpu().double()
         self._weight = None if task.is_unweighted else (weight := weight / weight.mean()).to(dtype)[:, None]
         self._sides = [side.numpy() for side in self.loss.target_weights(target, weight, task.width)]
-        self.dtype: np.dtype[np.floating] = np.dtype(np.float64 if dtype == torch.float64 else np.float32)
         self.target_share = np.minimum(*self._sides) / self.count
 
     def differentiate(self, scores: np.ndarray) -> tuple[float, np.ndarray]:

@@ -1,16 +1,14 @@
 """When a descent has arrived, and when it can get no further in its precision.
 
-A fit ends when a bound that needs nothing from the preconditioner meets the tolerance. Where the penalty is so slight
-that rounding keeps the bound out of reach, the estimate must beat the tolerance by a wide margin, and the gradient,
-measured against the scale of each column, must agree.
-
-How much a point can have left to gain, judged by its gradient and with no help from a preconditioner.
-
-The penalty alone curves the objective by l2, so the weights have at most |gradient|² / 2·l2 left to gain.
+l2 alone curves the objective so much that the weights have at most |gradient|² / 2·l2 left to gain. A fit ends when
+such a bound, which needs nothing from a preconditioner, meets the tolerance. Where l2 is so slight that rounding keeps
+the bound out of reach, the estimate must beat the tolerance by a wide margin, and the gradient, measured against the
+scale of each column, must agree.
 """
 
 import math
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +19,7 @@ from manyheads.solver.objective import Objective, Point, on_host
 _TINY = np.finfo(float).tiny
 _BIAS_FLATNESS = 10  # how much less than its share of the objective a bias is taken to be curved
 Status = Literal["converged", "separable", "stalled", "out of iterations"]
+Watcher = Callable[[int, float, float], None]  # of each iteration, value and gap
 
 _WIDE_MARGIN, _GRADIENT_MARGIN = 1e4, 1e3
 _RATE_STEPS = 6  # over which the rate of convergence is measured
@@ -36,6 +35,28 @@ def gap_bound(objective: Objective, point: Point) -> float:
     squares, share = float(objective.dot(slopes, slopes).sum()), on_host(objective.target_share)
     spread, values = objective.reader.spread, _values_of_scores(objective, point)
     return bound_from_slopes(squares, bias_slopes, objective.l2, spread, share, values)
+
+
+def l1_gap_bound(objective: Objective, point: Point) -> float:
+    """The same under l1, where a slope G counts only by its excess over l1.
+
+    The tangent of the smooth part lies below it, so at most ⟨G, W⟩ + l1·|W|₁ + excess × |W*|₁ is left. And l1·|W*|₁ is
+    less than the present value. With l2 as well, the shortest subgradient may bound the gap better.
+    """
+    (slopes, bias_slopes), weights, l1 = centred_slopes(objective, point), point.at[:, :-1], objective.l1
+    share, values = on_host(objective.target_share), _values_of_scores(objective, point)
+    signed = torch.add(slopes, weights.sign(), alpha=l1)
+    # Setting a bias right changes a weight's slope by its own times a typical value of the column, at most.
+    deviation = objective.reader.moments.variance.sqrt().to(slopes.dtype)
+    excess = (
+        torch.addr(slopes.abs(), point.gradient[:, -1].abs() * objective.has_bias, deviation).sub_(l1).clamp_(min=0)
+    )
+    largest = on_host(excess.reshape(objective.groups, -1).amax(1))
+    bound = float((np.abs(objective.dot(signed, weights)) + largest * point.value / l1).sum())
+    shortest = signed.where(weights != 0, excess)
+    squares, spread = float(objective.dot(shortest, shortest).sum()), objective.reader.spread
+    by_l2 = bound_from_slopes(squares, bias_slopes, objective.l2, spread, share, values)
+    return min(bound + _bias_gain(bias_slopes, share, values), by_l2)
 
 
 def bound_from_slopes(
@@ -96,6 +117,14 @@ class Goal(NamedTuple):
     def negligible(self) -> float:
         """The relative gap below which no step is worth taking."""
         return self.tol / _WIDE_MARGIN
+
+
+class Outcome(NamedTuple):
+    at: Any  # the last point, a tensor or an array
+    value: float
+    gap: float
+    status: Status
+    iterations: int
 
 
 class StoppingRule:

@@ -43,13 +43,13 @@ def as_one_logit(task: Task) -> Task | None:
     return OneLogitTask(BinaryCrossEntropy(task.loss.smoothing), task.target, task.weight, 2)
 
 
-def split(weight: Tensor, bias: Tensor, is_pinned: bool) -> tuple[Tensor, Tensor]:
+def split_logit(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     """The two classes' weights (2, D) and biases (2,), from the regression's (1, D) and (1,)."""
-    biases = torch.cat([-bias, bias])
+    biases, is_pinned = torch.cat([-bias, bias]), abs(bias.item()) == PINNED_SCORE
     return torch.cat([-weight, weight]) / 2, biases.clamp(-PINNED_SCORE, 0) if is_pinned else biases / 2
 
 
-def joined(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+def joined_logits(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     return weight.diff(dim=0), bias.diff()
 
 
