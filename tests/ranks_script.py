@@ -38,6 +38,12 @@ def exact_fit_on_uneven_shares(method, rank):
     near(results[0].objective, results[1].objective, 1e-10)
     near(results[0].weight, results[1].weight, 1e-4)
 
+    lassos = [
+        mh.fit(mh.METHODS[method](20, 4), features[rows], target[rows], l1=0.02, l2=0, distributed=shared)
+        for rows, shared in ((own, True), (slice(None), False))
+    ]
+    near(lassos[0].objective, lassos[1].objective, 1e-4)
+
     chosen = mh.fit(mh.METHODS[method](20, 4), features[own], target[own], distributed=True)
     weights = [torch.empty_like(chosen.weight) for _ in range(2)]
     distributed.all_gather(weights, chosen.weight.contiguous())

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.optimize import minimize
 from scipy.special import expit, logsumexp, softmax
+from threadpoolctl import threadpool_limits
 
 import manyheads as mh
 
@@ -21,6 +23,7 @@ class Problem:
     l2: float
     weight: np.ndarray
     bias: bool = True
+    l1: float = 0.0
 
     def head(self):
         return mh.METHODS[self.method](self.features.shape[1], self.classes, self.bias, dtype=torch.float64)
@@ -41,7 +44,33 @@ class Problem:
         else:
             parts = zip(scores.T, self.binary_problems(), strict=True)
             loss = sum((share * rows) @ np.logaddexp(0, np.where(yes, -own, own)) for own, (rows, yes) in parts)
-        return loss + self.l2 / 2 * np.square(weight).sum()
+        return loss + self.l2 / 2 * np.square(weight).sum() + self.l1 * np.abs(weight).sum()
+
+    def l1_optimum(self):
+        """By SciPy's L-BFGS-B and autograd, with each weight as the difference of two that are not negative."""
+        head, features = self.head(), torch.from_numpy(self.features).double()
+        shape, size = head.weight.shape, head.weight.numel()
+        share, scale = torch.from_numpy(self.weight / self.weight.sum()), features.std(0).clamp(min=1e-9)
+        features = features - features.mean(0) * self.bias
+
+        def value_and_gradient(flat):
+            flat = torch.from_numpy(flat).requires_grad_()
+            up, down = flat[: 2 * size].view(2, *shape) / scale
+            scores = features @ (up - down).T + flat[2 * size :] * self.bias
+            if self.method == "softmax":
+                loss = share @ torch.nn.functional.cross_entropy(scores, torch.tensor(self.target), reduction="none")
+            else:
+                rows, yes = (torch.from_numpy(np.stack(part, 1)) for part in zip(*self.binary_problems(), strict=True))
+                loss = (
+                    share @ (torch.nn.functional.softplus(scores.where(yes == 0, -scores), threshold=40) * rows)
+                ).sum()
+            value = loss + self.l2 / 2 * (up - down).square().sum() + self.l1 * (up + down).sum()
+            return value.item(), torch.autograd.grad(value, flat)[0].numpy()
+
+        bounds = [(0, None)] * (2 * size) + [(None, None)] * shape[0]
+        options = {"ftol": 1e-14, "gtol": 1e-10, "maxiter": 3000}
+        with threadpool_limits(1):
+            return minimize(value_and_gradient, np.zeros(len(bounds)), jac=True, bounds=bounds, options=options).fun
 
     def optimum(self):
         features, share = self.features.astype(float), self.weight / self.weight.sum()

@@ -28,7 +28,9 @@ def peer(**settings):
 
 
 @pytest.mark.filterwarnings("ignore::manyheads.DataWarning")
-@parametrize_with_checks([HeadClassifier(method) for method in ("softmax", "ovr", "ovo")])
+@parametrize_with_checks(
+    [HeadClassifier(method) for method in ("softmax", "ovr", "ovo")] + [HeadClassifier(l1_ratio=0.5)]
+)
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
@@ -85,3 +87,20 @@ def test_a_saved_classifier_keeps_the_names_of_its_columns_and_classes(tmp_path)
     assert model.predict(frame.iloc[:, ::-1]).tolist() == classifier.predict(frame).tolist()
     with pytest.raises(mh.InputError, match="no column 'sepal length"):
         model.predict(frame.iloc[:, 1:])
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("ratio", [0.5, 1])
+def test_l1_ratio_is_scikit_learns(classes, ratio):
+    features, target = data(classes)
+    theirs = LogisticRegression(C=0.1, l1_ratio=ratio, solver="saga", tol=1e-12, max_iter=10_000)
+    if sklearn.__version__.startswith("1.6"):
+        theirs.set_params(penalty="elasticnet")
+    near(HeadClassifier(C=0.1, l1_ratio=ratio).fit(features, target).coef_, theirs.fit(features, target).coef_, 1e-6)
+
+
+def test_a_warm_start_goes_on_from_the_last_fit_unless_its_shape_differs():
+    classifier = HeadClassifier(warm_start=True, tol=1e-6)
+    assert classifier.fit(*data()).n_iter_ > 2
+    assert classifier.fit(*data()).n_iter_ == 0
+    assert classifier.fit(*data(3)).n_iter_ > 2

@@ -25,6 +25,7 @@ from manyheads.preprocessing.inputs import ArrayInputs
 from manyheads.solver.fit import fit
 
 _FEATURES: dict[str, Any] = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
+_MOST_EXACT_ENTRIES = 10_000  # up to which the last digits take next to no time
 
 
 def _checked_weight(given: Any, rows: int) -> np.ndarray:
@@ -43,9 +44,9 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
     Args:
         method: "softmax" stands for `LogisticRegression`, "ovr" and "ovo" for the wrappers of those names around it.
             "ovr" and "multilabel" also take a 0-or-1 matrix (N, K) as y.
-        C, class_weight, fit_intercept, max_iter: As in `LogisticRegression`.
-        tol: The relative gap to the optimal objective. By default 1e-4 for float32 input, and for float64 input as
-            small as float64 can resolve.
+        C, l1_ratio, class_weight, fit_intercept, max_iter, warm_start: As in `LogisticRegression`.
+        tol: The relative gap to the optimal objective. By default 1e-4, and for float64 input of up to 10,000
+            numbers as small as float64 can resolve.
         device: Where the fit runs. The fitted head, `head_`, is on the CPU.
 
     Example:
@@ -59,20 +60,30 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
         method: str = "softmax",
         *,
         C: float = 1.0,
+        l1_ratio: float = 0.0,
         class_weight: Any = None,
         fit_intercept: bool = True,
         tol: float | None = None,
         max_iter: int = 1000,
+        warm_start: bool = False,
         device: str = "cpu",
     ) -> None:
         self.method, self.C, self.class_weight, self.fit_intercept = method, C, class_weight, fit_intercept
-        self.tol, self.max_iter, self.device = tol, max_iter, device
+        self.l1_ratio, self.tol, self.max_iter, self.warm_start, self.device = (
+            l1_ratio,
+            tol,
+            max_iter,
+            warm_start,
+            device,
+        )
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         if self.method not in METHODS:
             raise InputError(f"method is {self.method!r}; choose one of {', '.join(METHODS)}.")
         if not isinstance(self.C, Real) or not float(self.C) > 0:
             raise InputError(f"C is {self.C!r}; give a number above 0.")
+        if not isinstance(self.l1_ratio, Real) or not 0 <= float(self.l1_ratio) <= 1:
+            raise InputError(f"l1_ratio is {self.l1_ratio!r}; give a number from 0, for L2, to 1, for L1.")
         X, y = validate_data(self, X, y, multi_output=True, **_FEATURES)
         weight = None if sample_weight is None else _checked_weight(sample_weight, X.shape[0])
         method, target, weight = self._read_target(y, weight)
@@ -80,19 +91,27 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
         dtype = torch.float64 if X.dtype == np.float64 else torch.float32
         with torch.random.fork_rng([]):  # so that fitting draws nothing from torch's global generator
             head = METHODS[method](X.shape[1], len(self.classes_), self.fit_intercept, "cpu", dtype, **options)
+        before = getattr(self, "head_", None) if self.warm_start else None
+        is_warm = type(before) is type(head) and repr(before) == repr(head)
+        if before and is_warm:
+            head.load_state_dict(before.state_dict())
         if (device := float64_device(torch.device(self.device))).type != "cpu":
             head.to(device)
         self._binary: bool = method == "softmax" and len(self.classes_) == 2
         # scikit-learn fits two classes with one weight vector, which a softmax splits into two halves.
         shares = 2 if self._binary else 1
+        strength = 1 / (self.C * (X.shape[0] if weight is None else weight.sum()))
+        is_exact = dtype == torch.float64 and X.size <= _MOST_EXACT_ENTRIES
         with collected_warnings() as caught:
             result = fit(
                 head,
                 X,
                 target,
-                l2=shares / (self.C * (X.shape[0] if weight is None else weight.sum())),
+                l2=shares * strength * (1 - self.l1_ratio),
+                l1=strength * self.l1_ratio,
+                warm_start=is_warm,
                 sample_weight=weight,
-                tol=self.tol or (1e-20 if dtype == torch.float64 else 1e-4),
+                tol=self.tol or (1e-20 if is_exact else 1e-4),
                 max_iterations=self.max_iter,
                 class_names=self.classes_.tolist(),
                 distributed=False,

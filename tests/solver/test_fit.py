@@ -1,5 +1,7 @@
 import copy
 import dataclasses
+import functools
+import warnings
 
 import numpy as np
 import pytest
@@ -348,6 +350,9 @@ def test_stopping_short_is_loud():
         {"l2": -1},
         {"l2": "big"},
         {"l2": []},
+        {"l1": -1},
+        {"l1": "auto", "l2": [1, 2]},
+        {"l1": [1, 2, 3], "l2": [1, 2]},
         {"tol": 0},
         {"groups": ["a"]},
         {"validation": (torch.zeros(2, 3), [0, 1])},
@@ -411,3 +416,65 @@ def test_known_optima_of_real_data(real_data, data, method, c, optimum):
     result = mh.fit(mh.METHODS[method](features.shape[1], classes), features, target, l2=1 / (c * len(target)))
     assert result.converged
     assert result.objective == pytest.approx(optimum, rel=1e-4)
+
+
+def test_rows_of_very_different_lengths_among_many_classes():
+    """L-BFGS alone reaches 2.365295 too, after 2,900 iterations."""
+    rng, target = torch.Generator().manual_seed(0), torch.arange(2000) % 128
+    features = 0.3 * torch.randn(128, 40, generator=rng)[target] + torch.randn(2000, 40, generator=rng)
+    features *= (2 * torch.randn(2000, 1, generator=rng)).exp()
+    result = mh.fit(mh.SoftmaxHead(40, 128), features, target, l2=1e-3)
+    assert (result.converged, result.objective) == (True, pytest.approx(2.365295, rel=1e-4))
+
+
+@pytest.mark.parametrize("rows", [400, 40_000])
+@pytest.mark.parametrize("dtype", [np.float64, np.int64])
+def test_timestamps_get_a_right_head_or_a_refusal(rows, dtype):
+    rng = np.random.default_rng(0)
+    features = np.column_stack([rng.normal(size=(rows, 30)) * 10, 1.7e12 + rng.uniform(0, 1e5, rows)]).astype(dtype)
+    target = features[:, -1] > 1.7e12 + 5e4
+    with pytest.raises(mh.InputError, match="column 30 lies so far from 0"):
+        mh.fit(mh.SoftmaxHead(31, 2), features, target, l2=1e-3)
+    assert mh.fit(head := mh.SoftmaxHead(31, 2, dtype=torch.float64), features, target, l2=1e-3).converged
+    assert (head.predict(torch.from_numpy(features)).numpy() == target).mean() > 0.99
+
+
+@pytest.mark.parametrize("rows", [2000, 200_000])
+def test_a_difference_that_only_float64_holds_is_not_rounded_away(rows):
+    rng = np.random.default_rng(0)
+    common, difference = rng.normal(size=(2, rows))
+    features = np.column_stack([common, common + 1e-8 * difference, rng.normal(size=(rows, 70))])
+    with warnings.catch_warnings(action="ignore", category=mh.ConvergenceWarning):
+        result = mh.fit(
+            mh.SoftmaxHead(72, 2, dtype=torch.float64), features, difference > 0, l2=1e-18, max_iterations=60
+        )
+    assert result.objective < 0.6 or not result.converged
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("fault", [None, "repeated rows", "far from 0", "scales"])
+def test_wide_features_are_solved_in_the_span_of_their_rows(method, fault):
+    problem = plain_problem(method, rows=40, width=1100)
+    if fault == "repeated rows":
+        problem.features[:10] = problem.features[11:21]
+    problem.features += 300 * (fault == "far from 0")
+    problem.features[:, 0] *= 1e5 if fault == "scales" else 1
+    centred = problem.features - problem.features.mean(0, dtype=float)
+    rotated = dataclasses.replace(problem, features=centred @ np.linalg.svd(centred, full_matrices=False).Vh.T)
+    result = mh.fit(problem.head(), problem.features, problem.target, l2=problem.l2)
+    assert result.converged
+    assert problem.value(result.weight, result.bias) <= rotated.optimum() * (1 + 1e-4)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("l1", [0, 1e-3])
+@pytest.mark.parametrize(("rows", "width"), [(300, 6), (20_000, 60), (40, 1100)])
+def test_a_warm_start_is_shorter_and_a_wild_one_does_no_harm(method, l1, rows, width):
+    problem = plain_problem(method, rows, width)
+    fit = functools.partial(mh.fit, head := problem.head(), problem.features, problem.target, l2=1e-3, l1=l1)
+    cold, warm = fit(), fit(warm_start=True)
+    assert warm.iterations <= 1 < cold.iterations
+    with torch.no_grad():
+        head.weight.normal_(0, 1e6)[0, 0] = torch.nan
+    wild = fit(warm_start=True)
+    assert (wild.converged, wild.objective) == (True, pytest.approx(cold.objective, rel=2e-4))

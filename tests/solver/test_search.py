@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 import torch
 from helpers import blobs, near
+from scipy import stats
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
+from sklearn.preprocessing import SplineTransformer
 
 import manyheads as mh
-from manyheads.folds import NEVER_HELD_OUT, default_folds, hold_out
+from manyheads.folds import NEVER_HELD_OUT, RowLosses, default_folds, hold_out
 
 
 def peer(features, target, l2):
@@ -23,7 +25,7 @@ def test_cross_validation_equals_scikit_learns_and_ends_in_a_refit():
     result = mh.fit(mh.SoftmaxHead(20, 4), features, target, tol=1e-8)
     search = result.search
     assert search.folds == 5
-    assert search.penalties[0] > result.l2 == search.penalties[np.argmin(search.log_losses)] > search.penalties[-1]
+    assert search.penalties[0] > result.l2 >= search.penalties[np.argmin(search.log_losses)] > search.penalties[-1]
     probs = np.zeros((120, 4))
     for block in search.held_out:
         others = ~torch.isin(torch.arange(120), block.rows)
@@ -31,7 +33,7 @@ def test_cross_validation_equals_scikit_learns_and_ends_in_a_refit():
             features[block.rows].double()
         )
         near(block.scores.softmax(-1), probs[block.rows], 0.01)
-    assert min(search.log_losses) == pytest.approx(log_loss(target, probs), rel=2e-3)
+    assert search.log_losses[search.penalties.index(result.l2)] == pytest.approx(log_loss(target, probs), rel=2e-3)
     near(result.weight, peer(features, target, result.l2).coef_, 2e-3)
 
 
@@ -187,3 +189,36 @@ def test_the_held_out_loss_is_weighted_as_the_fit_is():
     head, rows, validation = mh.MultiLabelHead(5, 4), blobs(multilabel=True), blobs(multilabel=True, seed=1)
     search = mh.fit(head, *rows, l2=[0.01], validation=validation, pos_weight=[1, 9, 3, 1]).search
     near(search.log_losses[0], head.loss(*validation, pos_weight=[1, 9, 3, 1]), 2e-3)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_choice_is_the_largest_penalty_within_noise_of_the_best(seed):
+    (features, target), (held, truth) = blobs(200, 20, seed=seed, distance=0.4), blobs(150, 20, seed=9, distance=0.4)
+    grid = np.logspace(1, -4, 11)
+    losses = np.array([-peer(features, target, l2).predict_log_proba(held.double())[range(150), truth] for l2 in grid])
+    excess = losses - losses[losses.mean(1).argmin()]
+    expected = grid[excess.mean(1) <= stats.sem(excess, 1, ddof=0)].max()
+    assert mh.fit(mh.SoftmaxHead(20, 4), features, target, l2=grid, validation=(held, truth)).l2 == expected
+
+
+def test_copies_of_a_row_are_no_further_evidence():
+    losses = 0.3 + torch.tensor([0.3, -0.2, 0.1, -0.1]).double().repeat_interleave(100)
+    weight, groups = torch.ones_like(losses), torch.arange(400) // 100
+    assert RowLosses(0.3 * weight, weight).are_better(RowLosses(losses, weight))
+    assert not RowLosses(0.3 * weight, weight, groups).are_better(RowLosses(losses, weight, groups))
+
+
+@pytest.mark.parametrize("name", ["l2", "l1"])
+def test_the_search_stops_once_the_loss_has_risen(name):
+    rng = np.random.default_rng(0)
+    values = rng.lognormal(0, 0.7, (3000, 10))
+    target = np.sin(2 * values[:, 0]) + np.log(values[:, 1]) + rng.logistic(size=3000) > 1
+    splines = SplineTransformer(n_knots=10).fit_transform(values).astype(np.float32)
+    search = mh.fit(mh.SoftmaxHead(splines.shape[1], 2), splines, target, **{name: "auto"}).search
+    assert min(search.penalties) >= 0.9e-2 * search.penalties[np.argmin(search.log_losses)]
+
+
+def test_validation_rows_are_scored_under_a_single_penalty():
+    rows, (held, truth) = blobs(), blobs(seed=1)
+    result = mh.fit(head := mh.SoftmaxHead(5, 4), *rows, l2=0.1, validation=(held, truth))
+    near(result.search.log_losses[0], head.loss(held, truth), 5e-3)

@@ -9,16 +9,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from manyheads.matrix import take_rows
 from manyheads.products import product
-from manyheads.solver.barrier import Barrier
 from manyheads.solver.blocks import DenseBlock
 from manyheads.solver.objective import Objective
 
 _LEAST_TOTAL = 1e-20
 LEAST_PROBABILITY = 1e-15  # so that no product of two is a denormal number, which is slow
 _MOST_OVERLAPS = 512  # classes
-_OUTLIER_LEVERAGE = 10  # times the median, above which a row is drawn more often than its curvature asks
 
 
 @dataclass
@@ -37,8 +34,8 @@ class Curvature:
 class CurvatureSampler:
     """Rides along with one evaluation. It draws about `draws` rows for each score, and may sum the variances too."""
 
-    def __init__(self, objective: Objective, draws: float, with_variance: bool, barrier: Barrier | None) -> None:
-        self._objective, self._draws, self._barrier = objective, draws, barrier
+    def __init__(self, objective: Objective, draws: float, with_variance: bool) -> None:
+        self._objective, self._draws = objective, draws
         device, ranks = objective.device, objective.ranks
         self._sums = torch.zeros(objective.num_scores, objective.width + 1, dtype=objective.dtype, device=device)
         self._squares = torch.zeros_like(self._sums[:, 1:]) if with_variance else None
@@ -50,15 +47,9 @@ class CurvatureSampler:
         self._rows = torch.arange(len(objective.task), device=device)
         self._scores = torch.arange(objective.num_scores, device=device)
         self._drawn = [(self._rows[:0], self._scores[:0], self._sums[:0, 0], self._sums[:0, 0])]
-        self._boost = None
-        if draws and barrier and len(self._rows):
-            leverage = objective.reader.leverage
-            self._boost = (leverage / (_OUTLIER_LEVERAGE * leverage.median())).clamp_(min=1).to(objective.dtype)
 
     def observe(self, block: DenseBlock, scores: Tensor) -> None:
         curvature = self._objective.loss.curvature(scores, block.target)
-        if self._barrier:
-            curvature += self._barrier.curvature(block, scores)
         if block.weight is not None:
             curvature *= block.weight
         block.add_weighted_rows(self._sums, curvature)
@@ -69,10 +60,9 @@ class CurvatureSampler:
             self._overlaps += product(probs if block.weight is None else probs * block.weight.T, probs)
         if not self._draws:
             return
-        importance = curvature if self._boost is None else curvature * take_rows(self._boost, block.rows)[:, None]
         # Totals only grow, so drawing by the total so far keeps every entry that the final one would.
         uniform, bar = self._uniform(curvature), block.by_row(self._sums[:, -1] / self._draws)
-        row, place = (importance > uniform * bar).nonzero(as_tuple=True)
+        row, place = (curvature > uniform * bar).nonzero(as_tuple=True)
         rows, score_indices = self._rows[block.rows][row], block.by_row(self._scores)[row, place]
         self._drawn.append((rows, score_indices, curvature[row, place], uniform[row, place]))
 
@@ -90,7 +80,7 @@ class CurvatureSampler:
 
         rows, scores, curvature, uniform = (torch.cat(parts) for parts in zip(*self._drawn, strict=True))
         shares = curvature / total[scores]
-        chance = shares * self._draws if self._boost is None else shares * self._draws * self._boost[rows]
+        chance = shares * self._draws
         kept = (chance > uniform).nonzero()[:, 0]
         kept = kept[scores[kept].argsort(stable=True)]
         # An entry that had a chance below 1 stands in for those that were not drawn.

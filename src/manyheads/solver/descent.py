@@ -163,11 +163,6 @@ class Descent:
             self.age += 1
         self._take_stock(float(gain.sum(where=accepted)))
 
-    def rebuild(self, estimator: Estimator) -> None:
-        """A new preconditioner at the present point, for a pass of its own."""
-        self._adopt(estimator.preconditioner(self._objective.evaluate(self.point.at, estimator.observe).gradient))
-        self._take_stock(self.gain)
-
     def _adopt(self, preconditioner: Preconditioner) -> None:
         self.preconditioner, self._value_when_built, self.age = preconditioner, float(self.point.value.sum()), 0
         self._history.clear()

@@ -4,18 +4,18 @@ A column of small scale needs large weights, and so does the difference between 
 """
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from manyheads.matrix import select_columns
-from manyheads.memory import rows_within, slices
+from manyheads.products import product
 from manyheads.solver.objective import Objective
-from manyheads.solver.reader import robust_moments
 
 _MOST_AXES = 512
 _ROWS_PER_COLUMN, _FEWEST_ROWS = 4, 2048  # of the sample
-_MOST_REMEASURED_ROWS, _REMEASURED_SHARE = 2**17, 1 / 64  # the share is of the budget
+_LEAST_GAIN = 0.005  # of the loss
 _OUTLIER_DEVIATIONS = 16
 _LEAST_EIGENVALUE = 1e-8  # of the correlations; below it, an axis is constant but for rounding
 _SPECTRUM_ROWS, _SPECTRUM_ENTRIES = 256, 2**22
@@ -45,43 +45,43 @@ def variance_of_small_axes(objective: Objective) -> float:
     return min(objective.ranks.gather(own))
 
 
-class Directions:
-    """`variance` is that of the features along each. Sparse features, and those wide for their rows, have no axes."""
+def principal_axes(objective: Objective) -> Tensor:
+    """(D, axes), of length 1. Sparse features, and those that are wide for their rows, have none."""
+    reader, width = objective.reader, objective.width
+    centre, variance = reader.moments
+    if reader.features.sparse or width > _MOST_AXES or objective.rows < _ROWS_PER_COLUMN * width:
+        return variance.new_zeros(width, 0)
+    scale = variance.rsqrt().nan_to_num_(posinf=0)
+    sample = reader.read(reader.sample_rows(max(_FEWEST_ROWS, _ROWS_PER_COLUMN * width)))
+    standardised = ((sample - centre) * scale).nan_to_num_(0).clamp_(-_OUTLIER_DEVIATIONS, _OUTLIER_DEVIATIONS)
+    correlations = standardised.T @ standardised / objective.ranks.total(len(sample))
+    objective.ranks.sum(correlations)
+    values, vectors = torch.linalg.eigh(correlations)
+    axes = vectors[:, values > _LEAST_EIGENVALUE] * scale[:, None]
+    return axes / axes.norm(dim=0)
 
-    def __init__(self, objective: Objective) -> None:
-        reader, width = objective.reader, objective.width
-        centre, variance = reader.moments
-        self._axes, self.variance = variance.new_zeros(width, 0), variance.clone()
-        self._objective, self._is_rough = objective, torch.ones_like(variance, dtype=torch.bool)
-        if reader.features.sparse or width > _MOST_AXES or objective.rows < _ROWS_PER_COLUMN * width:
-            return
-        scale = variance.rsqrt().nan_to_num_(posinf=0)
-        sample = reader.read(reader.sample_rows(max(_FEWEST_ROWS, _ROWS_PER_COLUMN * width)))
-        standardised = ((sample - centre) * scale).nan_to_num_(0).clamp_(-_OUTLIER_DEVIATIONS, _OUTLIER_DEVIATIONS)
-        correlations = standardised.T @ standardised / objective.ranks.total(len(sample))
-        objective.ranks.sum(correlations)
-        values, vectors = torch.linalg.eigh(correlations)
-        kept = values > _LEAST_EIGENVALUE
-        axes = vectors[:, kept] * scale[:, None]
-        lengths = axes.norm(dim=0)
-        self._axes, self.variance = axes / lengths, torch.cat([variance, values[kept] / lengths**2])
 
-    def remeasure(self, chosen: Tensor) -> None:
-        """Take the variance of the chosen columns from far more rows. The reader's sample can put that of a column
-        which is nearly always 0 a thousand times too low, and it would then pass for one of small scale."""
-        objective, reader = self._objective, self._objective.reader
-        columns = (chosen[: objective.width] & self._is_rough).nonzero()[:, 0]
-        if reader.features.sparse or not len(columns):
-            return
-        self._is_rough[columns] = False
-        entries = int(objective.budget * _REMEASURED_SHARE) // objective.dtype.itemsize
-        rows = reader.sample_rows(_MOST_REMEASURED_ROWS)
-        blocks = rows.split(rows_within(entries, objective.width))
-        for run in slices(len(columns), rows_within(entries, min(objective.rows, _MOST_REMEASURED_ROWS))):
-            values = torch.cat([reader.read(block)[:, columns[run]] for block in blocks])
-            self.variance[columns[run]] = robust_moments(values, objective.ranks).variance
+def is_held_back(objective: Objective, at: Tensor, axes: Tensor, below: float) -> bool:
+    """Whether a direction whose curvature is `below` so much has a steeper slope than chance would give it.
 
-    def squares(self, table: Tensor) -> Tensor:
-        """For weights or their gradient (M, D): the sum over the scores of the squared part along each direction."""
-        table = table.double()
-        return torch.cat([table.square().sum(0), (table @ self._axes).square().sum(0)])
+    This is a score test. A row counts by its curvature, or by its squared residual if that is larger, so that a few
+    rows with a rare value cannot pass it.
+    """
+    scores, centre = objective.num_scores, objective.reader.moments.centre
+    slopes, curvature = at.new_zeros(2, scores, objective.width + axes.shape[1] + 1)
+    loss = at.new_zeros(1)
+    for block in objective.blocks:
+        residuals = block.scores(at)
+        second = objective.loss.curvature(residuals, block.target)
+        terms = objective.loss.differentiate_(residuals, block.target, block.weight)
+        weight = 1 if block.weight is None else block.weight
+        if not objective.reader.features.sparse:
+            centred = block.features - centre.to(at) * objective.has_bias
+            block = replace(block, features=torch.cat([centred, product(centred, axes.T.to(at))], 1))
+        block.add_weighted_rows(slopes, residuals)
+        block.add_weighted_squares(curvature[:, :-1], torch.maximum(second * weight, residuals.square()))
+        loss += (terms * weight).sum()
+    objective.ranks.sum(slopes, curvature, loss)
+    statistics = (slopes.square() / curvature).nan_to_num_(0, 0).where(curvature < below * objective.rows, 0)
+    by_chance = scores + 6 * math.sqrt(2 * scores) + 20  # far out in a chi-squared distribution
+    return bool(statistics.sum(0).max() > max(by_chance, 2 * _LEAST_GAIN * float(loss)))

@@ -11,7 +11,6 @@ from manyheads.losses.tasks import EVERY
 from manyheads.matrix import Rows, take_rows
 from manyheads.memory import rows_within, slices
 from manyheads.products import product
-from manyheads.solver.barrier import Barrier
 from manyheads.solver.blocks import DenseBlock
 from manyheads.solver.objective import Objective
 from manyheads.solver.preconditioner import cholesky
@@ -27,8 +26,8 @@ class HessianEstimator:
     z is a centred row with its 1. For a softmax, h is diag(p) − ppᵀ. If `columns` are given, blocks hold only those.
     """
 
-    def __init__(self, objective: Objective, draws: int, barrier: Barrier | None = None, columns: Rows = EVERY) -> None:
-        self._objective, self._draws, self._barrier, self._columns = objective, draws, barrier, columns
+    def __init__(self, objective: Objective, draws: int, columns: Rows = EVERY) -> None:
+        self._objective, self._draws, self._columns = objective, draws, columns
         self._is_sampled = draws < objective.rows
         self.centre = objective.reader.moments.centre[columns] * objective.has_bias
         self._size = len(self.centre) + 1
@@ -42,9 +41,6 @@ class HessianEstimator:
         objective = self._objective
         curvature = objective.loss.curvature(scores, block.target)
         factors = scores.T.softmax(0).T if objective.loss.coupled else curvature
-        if self._barrier:
-            added = self._barrier.curvature(block, scores)
-            factors, curvature = factors + added, curvature + added
         rows, weight = self._draw(block, curvature) if self._is_sampled else (EVERY, block.weight)
         factors = take_rows(factors, rows)
         if weight is not None:

@@ -1,6 +1,6 @@
-"""Newton's method under an L1 penalty.
+"""Newton's method for any objective, which takes an L1 penalty too.
 
-While no weight changes its sign, the penalty is linear and the objective is smooth. So each step lets the weights move
+While no weight changes its sign, that penalty is linear and the objective is smooth. So each step lets the weights move
 that are not 0, and some whose slope exceeds l1, and minimises the quadratic model within their orthant. A weight that
 would leave it stops at exactly 0. Only the columns of those weights are read for that, so most of a step's cost follows
 the number of columns that are kept.
@@ -18,7 +18,8 @@ from manyheads.solver.blocks import DenseBlock
 from manyheads.solver.curvature import LEAST_PROBABILITY
 from manyheads.solver.hessian import HessianEstimator
 from manyheads.solver.objective import Objective, Point, on_host
-from manyheads.solver.stopping import Goal, Outcome, Status, Watcher, centred_slopes, l1_gap_bound
+from manyheads.solver.preconditioner import cholesky
+from manyheads.solver.stopping import Goal, Outcome, Status, Watcher, centred_slopes, gap_bound
 
 _FEWEST_ENTERING = 32  # weights of a score that may leave 0 in one step; otherwise as many as it has
 _SUFFICIENT_GAIN, _MOST_HALVINGS = 1e-3, 30
@@ -28,6 +29,7 @@ _RESIDUAL_SHARE = 0.1  # of the slopes, at which the model counts as minimised
 _KEPT_SHARE = 1 / 4  # of the budget
 # In multiplications: the small operations of one conjugate gradient, and an entry that is read for few scores.
 _FEWEST_DRAWS, _DRAWS_PER_WEIGHT, _ROW_COST = 4096, 48, 30
+_SAMPLED_STEPS = 15  # after which a sample is taken to miss what matters
 _CALL_COST, _ENTRY_COST, _USUAL_GRADIENTS = 1e7, 16, 10
 
 
@@ -35,16 +37,17 @@ class OrthantNewton:
     def __init__(self, objective: Objective, goal: Goal) -> None:
         self._objective, self._goal = objective, goal
         self._damping = np.ones(objective.groups)
-        self._products = _USUAL_GRADIENTS  # with the Hessian, that the last step took without forming it
+        # With the Hessian: what a step would take without forming it. Only hard problems come here with no l1.
+        self._products = _USUAL_GRADIENTS if objective.l1 else _MOST_GRADIENTS
 
     def run(self, start: Tensor | None, watch: Watcher, most: float, iteration: int) -> Outcome:
         """As `Minimiser.run`."""
         objective, goal = self._objective, self._goal
-        point = objective.evaluate_finite(start, most)
+        point, self._iteration = objective.evaluate_finite(start, most), iteration
         least_bound, idle_steps, predicted = math.inf, 0, math.inf
         while True:
             value = float(point.value.sum())
-            bound = math.inf if 0.01 * value < predicted < math.inf else l1_gap_bound(objective, point)
+            bound = math.inf if 0.01 * value < predicted < math.inf else gap_bound(objective, point)
             gap = min(bound, 3 * predicted) / value if value else 0.0
             watch(iteration, value, gap)
             status: Status | None = None
@@ -62,24 +65,30 @@ class OrthantNewton:
             point, predicted = self._step(point)
             is_idle = value - point.value.sum() <= objective.rounding * value and not bound < 0.7 * least_bound
             least_bound, idle_steps = min(least_bound, bound), idle_steps + 1 if is_idle else 0
-            iteration += 1
+            iteration = self._iteration = iteration + 1
 
     def _step(self, point: Point) -> tuple[Point, float]:
         """The next point, and the gain that the model predicted."""
         objective = self._objective
-        signs = self._signs(point)
-        columns = signs.any(0).nonzero()[:, 0]
+        signs = self._signs(point) if objective.l1 else torch.zeros_like(point.at)
+        is_free = (signs != 0) | (not objective.l1)
+        is_free[:, -1] = objective.has_bias
+        is_free &= objective.free[:, None]
+        columns = is_free[:, :-1].any(0).nonzero()[:, 0]
         own = functional.pad(columns, (0, 1), value=objective.width)
-        at, gradient, signs = (table.index_select(1, own) for table in (point.at, point.gradient, signs))
+        at, gradient, signs, is_free = (one.index_select(1, own) for one in (point.at, point.gradient, signs, is_free))
         model = self._model(columns, at)
-        step, predicted = model.minimise(gradient, signs, self._damping / point.value.clip(1e-300))
-        self._products = model.products or self._products
-        move, length = torch.zeros_like(point.at).index_copy_(1, own, step), np.ones(objective.groups)
+        step, predicted = model.minimise(gradient, signs, is_free, self._damping / point.value.clip(1e-300))
+        self._products = max(model.products, self._products)
+        move, length = (
+            objective.project(torch.zeros_like(point.at).index_copy_(1, own, step)),
+            np.ones(objective.groups),
+        )
         for _ in range(_MOST_HALVINGS):
             trial = objective.evaluate(point.at + move * torch.from_numpy(length[:, None]).to(move))
             allowed = point.value * (1 + objective.rounding) - _SUFFICIENT_GAIN * length * predicted
             if (is_accepted := trial.value <= allowed).all():
-                self._damping = (self._damping / length**2 / 4).clip(1e-4, 1e12)
+                self._damping = (self._damping / length**2 / 4).clip(1e-8, 1e12)
                 return trial, float(predicted.sum())
             length[~is_accepted] /= 2
         return point, math.inf
@@ -99,7 +108,8 @@ class OrthantNewton:
         entries = objective.entries * min(1, len(columns) / objective.reader.features.row_entries)
         product = _CALL_COST + 2 * entries * max(objective.task.width, _ENTRY_COST)
         draws = max(_FEWEST_DRAWS, _DRAWS_PER_WEIGHT * size)
-        draws = draws if objective.groups == 1 and 2 * draws < objective.rows else objective.rows
+        may_sample = objective.groups == 1 and self._iteration < _SAMPLED_STEPS
+        draws = draws if may_sample and 2 * draws < objective.rows else objective.rows
         forming = objective.groups * (size + _ROW_COST) ** 2 * (draws + 8 * size) * objective.dtype.itemsize / 2
         if forming <= self._products * product and 4 * 8 * objective.groups * size**2 <= objective.budget:
             return _FormedModel(objective, columns, at, draws)
@@ -117,21 +127,21 @@ class _Model:
     def __init__(self, objective: Objective, columns: Tensor, at: Tensor) -> None:
         self._objective, self._columns, self._at = objective, columns, at
 
-    def minimise(self, gradient: Tensor, signs: Tensor, damping: np.ndarray) -> tuple[Tensor, np.ndarray]:
+    def minimise(
+        self, gradient: Tensor, signs: Tensor, is_free: Tensor, damping: np.ndarray
+    ) -> tuple[Tensor, np.ndarray]:
         """A step (M, columns + 1) after which no weight has a sign other than its given one, and each group's gain.
 
         The diagonal is raised in proportion to the slopes, since the loss is flat along some directions, such as the
         same weight for every class, along which the penalty is not.
         """
         objective, dtype = self._objective, self.diagonal.dtype
-        is_free = signs != 0
-        is_free[:, -1] = objective.free & objective.has_bias
         slopes = self._centred(gradient.to(dtype)).add_(signs, alpha=objective.l1)
         at, slopes, signs, is_free = map(self._flat, (self._at.to(dtype), slopes * is_free, signs, is_free))
         is_free = is_free & (self.diagonal > 0)
         decrement = (slopes.square() / self.diagonal).where(is_free, 0).sum(1, keepdim=True)
         share = (decrement * torch.from_numpy(damping[:, None]).to(at)).sqrt_().mul_(0.1)
-        self._ridge = share.clamp_(min=100 * torch.finfo(objective.dtype).eps) * self.diagonal
+        self._ridge = share * self.diagonal
 
         step, residual, gain = torch.zeros_like(at), slopes, torch.zeros_like(decrement)
         for _ in range(_MOST_FACES):
@@ -184,7 +194,7 @@ class _FormedModel(_Model):
     def _solve(self, target: Tensor, is_free: Tensor) -> Tensor:
         face = self._hessians * (is_free[:, None] & is_free[..., None])
         face.diagonal(dim1=1, dim2=2).add_(self._ridge.where(is_free, 1))
-        return torch.cholesky_solve(target[..., None], torch.linalg.cholesky_ex(face).L)[..., 0]
+        return torch.cholesky_solve(target[..., None], cholesky(face, torch.finfo(self._objective.dtype).eps))[..., 0]
 
 
 class _ImplicitModel(_Model):

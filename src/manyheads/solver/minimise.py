@@ -4,16 +4,16 @@ import math
 
 from torch import Tensor
 
-from manyheads.solver.barrier import Barrier
 from manyheads.solver.descent import Descent
 from manyheads.solver.hessian import HessianEstimator
+from manyheads.solver.l1 import OrthantNewton
 from manyheads.solver.objective import Objective
-from manyheads.solver.planner import Estimator, Planner
+from manyheads.solver.planner import Planner
 from manyheads.solver.reader import evenly_spread
 from manyheads.solver.stopping import Goal, Outcome, StoppingRule, Watcher
 
 _FIRST_SPAN, _NEAR_SPAN, _SPAN_GROWTH = 3.0, 14.0, 1.5  # iterations that one preconditioner serves
-_HARD_AFTER = 50  # iterations
+_HARD_AFTER, _NEWTON_AFTER = 50, 150  # iterations
 # A tall problem starts from the optimum of a sample, if that is at most this share of its rows.
 _SAMPLE_SHARE = 1 / 8
 _SAMPLE_ROWS_PER_PARAMETER, _FEWEST_SAMPLE_ROWS, _MOST_SAMPLE_PARAMETERS = 256, 8192, 512
@@ -28,12 +28,17 @@ class Minimiser:
         self._objective, self._goal = objective, goal
         self._planner = Planner(objective)
         self._iteration = 0
-        self._barrier: Barrier | None = None  # once a descent has proved hard
+
+    @property
+    def _is_hard(self) -> bool:
+        """Whether the preconditioner may cost more."""
+        return self._iteration >= _HARD_AFTER
 
     def run(self, start: Tensor | None, watch: Watcher, most: float = math.inf, iteration: int = 0) -> Outcome:
         """Descend in the lowest precision that gets there: from `start` if its value is at `most` so high, and
         otherwise from no weights. Iterations are counted on from `iteration`."""
-        objective, self._watch, self._iteration, self._barrier = self._objective, watch, iteration, None
+        objective, self._watch, self._iteration = self._objective, watch, iteration
+        self._may_try_newton = objective.l2 > 0
         objective.allow_tf32()
         descent = (self._start_from_a_sample() if start is None else None) or self._start_at(start)
         if start is not None and descent.value > most:
@@ -47,7 +52,7 @@ class Minimiser:
     def _start_at(self, start: Tensor | None) -> Descent:
         objective, is_cold = self._objective, start is None
         span = _FIRST_SPAN if is_cold else _NEAR_SPAN
-        estimator = self._planner.estimator(span, is_damped=is_cold, at_start=is_cold, barrier=self._barrier)
+        estimator = self._planner.estimator(span, is_damped=is_cold, at_start=is_cold, is_hard=self._is_hard)
         point = objective.evaluate(objective.start() if start is None else start.to(objective.dtype), estimator.observe)
         if not point.is_finite:
             objective.recover_from_overflow()
@@ -92,35 +97,31 @@ class Minimiser:
             if status or self._iteration >= self._goal.max_iterations:
                 status = status or "out of iterations"
                 return Outcome(descent.point.at, descent.value, rule.gap, status, self._iteration)
-            if not self._barrier and (descent.is_blocked or self._iteration >= _HARD_AFTER):
-                descent, rule = self._try_harder(descent), StoppingRule(objective, self._goal)
+            if self._may_try_newton and (descent.is_blocked or self._iteration >= _NEWTON_AFTER):
+                self._may_try_newton = False
+                return self._take_newton_steps(descent.point.at)
 
             estimator = None
             if self._is_due(descent, rule, lifetime=min(span, planner.longest_span)):
                 longer = max(span * _SPAN_GROWTH, _NEAR_SPAN if descent.is_near else 0)
                 span = max(span, min(longer, planner.longest_span))
-                estimator = self._estimator(span, descent)
+                estimator = planner.estimator(span, is_damped=not descent.is_near, is_hard=self._is_hard)
             descent.step(self._goal.negligible * descent.value / objective.groups, estimator)
-            if self._barrier and estimator and descent.was_refused and objective.groups > 1:
-                descent.rebuild(self._estimator(span, descent))  # for the groups that stayed where they were
             self._iteration += 1
 
-    def _try_harder(self, descent: Descent) -> Descent:
-        """From here on, the preconditioner may cost more, and heeds outliers. Those need float64."""
-        self._barrier = Barrier(self._objective, descent.left_to_gain)
-        if self._barrier.has_rows:
-            self._objective.use_float64()
-        return self._start_at(descent.point.at)
+    def _take_newton_steps(self, at: Tensor) -> Outcome:
+        """The curvature of a row with an outlier changes with each step, so L-BFGS cannot learn it."""
+        self._objective.use_float64()
+        outcome = OrthantNewton(self._objective, self._goal).run(at.double(), self._watch, math.inf, self._iteration)
+        if outcome.status != "stalled":
+            return outcome
+        self._iteration = outcome.iterations  # the bound is out of reach, so the stopping rule has the last word
+        return self._descend(self._start_at(outcome.at), is_cold=False)
 
     def _is_due(self, descent: Descent, rule: StoppingRule, lifetime: float) -> bool:
         """Whether the next step is to bring a new preconditioner."""
         if descent.is_near and not descent.is_trusted:
             return descent.age >= min(1, lifetime - 1)
         near_enough = self._goal.tol * descent.value / 10
-        ends_soon = descent.is_near and not self._barrier and rule.will_reach(near_enough, lifetime)
+        ends_soon = descent.is_near and not self._is_hard and rule.will_reach(near_enough, lifetime)
         return descent.age + 1 >= lifetime and not ends_soon
-
-    def _estimator(self, span: float, descent: Descent) -> Estimator:
-        if self._barrier:
-            self._barrier.follow(descent.left_to_gain)
-        return self._planner.estimator(span, is_damped=not descent.is_near, barrier=self._barrier)

@@ -15,7 +15,7 @@ from manyheads.solver.minimise import Minimiser
 from manyheads.solver.newton import NewtonSteps
 from manyheads.solver.objective import Objective
 from manyheads.solver.problem import Parameters, Penalty, Problem
-from manyheads.solver.stopping import FLOAT32_TOL, Goal, Outcome, Status, Watcher, centred_slopes, gap_bound
+from manyheads.solver.stopping import FLOAT32_TOL, Goal, Outcome, Status, Watcher, gap_bound
 
 # Times the objective that a solution had on its own rows. Under a slight penalty, it can be far off on new ones.
 _POOR_START = 10
@@ -79,12 +79,6 @@ class RegularizationPath:
             solution = self._take_newton_steps(penalty, start, most) or self._descend(penalty, start, most)
         self._visited = [*self._visited[-1:], solution]
         return solution
-
-    def loss_slopes(self, solution: Parameters | None) -> Tensor:
-        """(M, D): the gradient of the loss alone, in the weights of centred features. None stands for no weights."""
-        objective = self._problem.objective
-        at = objective.start() if solution is None else objective.start_from(*self._problem.reduced(solution))
-        return centred_slopes(objective, objective.evaluate(at))[0] - objective.l2 * at[:, :-1]
 
     def _solve_in(self, basis: Basis, penalty: Penalty, near: Parameters | None) -> Solution:
         found = self._path_in_basis.solve(penalty, near and replace(near, weight=basis.reduce(near.weight)))

@@ -11,7 +11,6 @@ from typing import Protocol
 
 from torch import Tensor
 
-from manyheads.solver.barrier import Barrier
 from manyheads.solver.blocks import DenseBlock
 from manyheads.solver.curvature import Curvature, CurvatureSampler
 from manyheads.solver.hessian import HessianEstimator
@@ -97,11 +96,9 @@ class Planner:
         fitting = _HISTORY_SHARE * objective.budget / (2 * weights * objective.dtype.itemsize)
         return int(max(_SHORTEST_HISTORY, min(_LONGEST_HISTORY, affordable, fitting)))
 
-    def estimator(
-        self, span: float, is_damped: bool, at_start: bool = False, barrier: Barrier | None = None
-    ) -> Estimator:
-        """Plan a preconditioner for the next `span` passes. A hard problem, which has a `barrier`, may spend more."""
-        objective, is_hard = self._objective, barrier is not None
+    def estimator(self, span: float, is_damped: bool, at_start: bool = False, is_hard: bool = False) -> Estimator:
+        """Plan a preconditioner for the next `span` passes. A hard problem may spend more."""
+        objective = self._objective
         allowance = max(_SHARE_OF_PASSES * span * self._step_cost, _ALWAYS_AFFORDABLE)
         advance = (_ADVANCE + objective.passes) * self._pass_cost
         # A single score has no use for shared axes, so it may spend more on its Hessian.
@@ -109,9 +106,8 @@ class Planner:
         if is_single:
             allowance = max(allowance, (_SINGLE_SCORE_ADVANCE + objective.passes) * self._pass_cost)
         if self._can_afford_hessian(advance if is_hard else allowance):
-            # An outlier's curvature changes with each step.
-            self.longest_span = 1 if barrier and barrier.has_rows else 1 + round(self._hessian_cost / self._pass_cost)
-            return HessianEstimator(objective, self._hessian_draws, barrier)
+            self.longest_span = 1 + round(self._hessian_cost / self._pass_cost)
+            return HessianEstimator(objective, objective.rows if is_hard and is_single else self._hessian_draws)
 
         uses_axes = self._axes is not None or (not is_single and self._can_afford_axes(advance))
         leading, draws = 0, 0.0
@@ -127,7 +123,7 @@ class Planner:
             return BlockPreconditioner(objective, curvature, self._axes, leading, gradient, is_damped)
 
         with_variance = not uses_axes or self._width < objective.width
-        return _BlockEstimator(CurvatureSampler(objective, draws, with_variance, barrier), build)
+        return _BlockEstimator(CurvatureSampler(objective, draws, with_variance), build)
 
     def _plan_blocks(self, allowance: float, span: float) -> tuple[int, float]:
         """How many leading axes get blocks, and how many rows to draw for each score."""

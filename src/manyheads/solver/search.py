@@ -16,12 +16,12 @@ from manyheads.heads.fitted import Calibration
 from manyheads.heads.scoring import Scoring, block_rows
 from manyheads.losses.affine import affine
 from manyheads.scored import LARGEST_LOG_LOSS, Scored, ScoredRows, is_unseen
-from manyheads.solver.directions import Directions, variance_of_small_axes
+from manyheads.solver.directions import is_held_back, principal_axes, variance_of_small_axes
 from manyheads.solver.objective import Objective
 from manyheads.solver.path import RegularizationPath, Solution
 from manyheads.solver.problem import Parameters, Penalty
 from manyheads.solver.request import Request
-from manyheads.solver.stopping import Goal
+from manyheads.solver.stopping import Goal, centred_slopes
 from manyheads.solver.targets import strata_of
 
 _STEPS, _MOST_STEPS = {"l2": 10, "l1": math.sqrt(10)}, 40
@@ -29,11 +29,8 @@ _TRIAL_TOL = 1e-3  # enough to rank penalties that are half a decade apart
 _PATIENCE = 2  # steps with a level loss
 # Shares of the least loss: one that counts as a gain, one that shows overfitting, and one that nothing will make good.
 _GAIN, _RISE, _STEEP_RISE = 1e-3, 2e-3, 0.5
-_CLEAR_GAIN = 0.05  # over the first loss, after which no larger penalty is tried
+_CLEAR_GAIN, _CLEAR_RISE = 0.05, 0.01
 _LEAST_GAIN = 2e-4  # of the first loss, so that separable rows do not lead on for ever
-_LEAST_PENALTY = 3e-5  # times a column's variance, over the rows. Below it, only separable rows gain.
-_LEAST_SCORE_VARIANCE = 0.1  # the variance that a direction gives the scores
-_HELD_BACK_GAIN = 0.005  # of the objective
 
 
 @dataclass(frozen=True)
@@ -126,12 +123,12 @@ class _PenaltySearch:
             if not request.ranks.total(self._rows.task.weight.sum()):
                 raise InputError("validation has no rows that count; give some, or leave it out.")
             self._held = [torch.arange(len(self._rows.task), device=self._rows.task.weight.device)]
-            problems = [request.problem]
+            self._problems = [request.problem]
         else:
             self._held = _held_out_rows(request)
-            problems = list(map(request.problem.without, self._held))
+            self._problems = list(map(request.problem.without, self._held))
         goal = Goal(_TRIAL_TOL, request.max_iterations, needs_proof=False)
-        self.paths = [RegularizationPath(problem, goal, request.report) for problem in problems]
+        self.paths = [RegularizationPath(problem, goal, request.report) for problem in self._problems]
         self._losses: dict[Penalty, float] = {}
         self._contenders: dict[Penalty, _Contender] = {}
 
@@ -160,7 +157,7 @@ class _PenaltySearch:
     def walk_down(self) -> None:
         """From where the penalty outweighs all columns together, until the loss rises or stays level."""
         if self._name == "l1":
-            value, plateau_end = float(self.paths[0].loss_slopes(None).abs().max()) or 1.0, math.inf
+            value, plateau_end = self._largest_slope() or 1.0, math.inf
         else:
             value = self._share * (self._whole.reader.spread or 1.0)
             plateau_end = self._share * self._small_variance / self._step
@@ -172,13 +169,11 @@ class _PenaltySearch:
                 level_steps = 0
             elif losses.mean > (1 + _STEEP_RISE) * least and value <= plateau_end:
                 return
-            elif value <= plateau_end and not self._holds_back(solution):
+            elif (value <= plateau_end or self._has_turned(losses.mean)) and not self._holds_back(solution):
                 level_steps += 1
                 if level_steps == _PATIENCE or losses.mean > (1 + _RISE) * least:
                     return
             value /= self._step
-            if self._name == "l2" and value < self._least_penalty(solution) and not self._holds_back(solution):
-                return
 
     def walk_up(self) -> None:
         """Heavy tails and rows of mere noise can make a larger l2 better than the first."""
@@ -211,8 +206,8 @@ class _PenaltySearch:
         return float(shares.median()) if len(shares) else 1.0
 
     @cached_property
-    def _directions(self) -> Directions:
-        return Directions(self._whole)
+    def _axes(self) -> Tensor:
+        return principal_axes(self._whole)
 
     @cached_property
     def _small_variance(self) -> float:
@@ -226,34 +221,23 @@ class _PenaltySearch:
     def _least(self) -> float:
         return min(self._losses.values(), default=math.inf)
 
+    def _has_turned(self, loss: float) -> bool:
+        """Whether it has clearly fallen, and then clearly risen."""
+        return self._least < min(loss / (1 + _CLEAR_RISE), (1 - _CLEAR_GAIN) * next(iter(self._losses.values())))
+
     def _is_gain(self, loss: float, least: float) -> bool:
         return loss < least - max(_GAIN * loss, _LEAST_GAIN * next(iter(self._losses.values())))
 
-    def _least_penalty(self, solution: Solution) -> float:
-        """It follows the scale of the smallest direction that moves the scores."""
-        variance = self._directions.variance
-        score_variance = self._directions.squares(solution.weight) * variance
-        smallest = variance.where(score_variance > _LEAST_SCORE_VARIANCE, math.inf).min()
-        return _LEAST_PENALTY * min(float(smallest), self._small_variance) / self._whole.rows
-
     def _holds_back(self, solution: Solution) -> bool:
-        """Whether a direction of small scale still has a larger gradient than chance would give it. A level or
-        rising loss is then no sign of the end."""
-        slopes = self.paths[0].loss_slopes(solution)
-        suspects = self._held_back(solution, slopes)
-        if not suspects.any():
-            return False
-        self._directions.remeasure(suspects)
-        return bool(self._held_back(solution, slopes).any())
+        """Whether the penalty still keeps a useful direction from the fit. A level or rising loss is then no end."""
+        problem, below = self._problems[0], solution.l2 if self._name == "l2" else math.inf
+        at = problem.objective.start_from(*problem.reduced(solution))
+        return is_held_back(problem.objective, at, self._axes, below)
 
-    def _held_back(self, solution: Solution, slopes: Tensor) -> Tensor:
-        scores, variance = len(slopes), self._directions.variance
-        curvature = min(self._share, solution.objective / scores) * variance
-        gains = self._directions.squares(slopes) / (2 * curvature)
-        # By chance alone, 2 × rows × gain is chi-squared, with a degree of freedom for each score.
-        by_chance = (scores + 6 * math.sqrt(2 * scores) + 20) / (2 * self._whole.rows)
-        is_small = (curvature > 0) & (curvature < (solution.l2 if self._name == "l2" else math.inf))
-        return is_small & (gains > max(_HELD_BACK_GAIN * solution.objective, by_chance))
+    def _largest_slope(self) -> float:
+        """The least l1 under which all weights are 0."""
+        whole = self._whole
+        return float(centred_slopes(whole, whole.evaluate(whole.start()))[0].abs().max())
 
     def _scored(self, solutions: list[Solution]) -> ScoredRows:
         head, (features, task, _) = self._request.head, self._rows

@@ -9,6 +9,7 @@ each other. So NumPy does what it does in one thread, and torch the rest.
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import cast
 
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 
 from manyheads.losses.protocol import SolvableLoss
+from manyheads.losses.rules import BinaryCrossEntropy
 from manyheads.losses.tasks import EVERY, Task
 from manyheads.matrix import Matrix, Rows, csr, take_rows
 from manyheads.memory import slices
@@ -136,6 +138,8 @@ class SmallObjective:
         self.rows = SparseRows(table.to(dtype)) if features.sparse else DenseRows(table.to(exact), self.dtype)
         self.count, self.width = table.shape
         self.loss, target = cast(SolvableLoss, task.loss), task.loss_target(counted).cpu()
+        if isinstance(self.loss, BinaryCrossEntropy) and self.loss.pos_weight is not None:
+            self.loss = replace(self.loss, pos_weight=self.loss.pos_weight.cpu())
         self._target = target if target.ndim == 1 else target.to(dtype).T.contiguous().T
         weight = take_rows(task.weight, counted).cpu().double()
         self._weight = None if task.is_unweighted else (weight := weight / weight.mean()).to(dtype)[:, None]

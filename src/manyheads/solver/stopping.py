@@ -31,13 +31,15 @@ _FLOAT32_ITERATIONS, _FLOAT32_CONDITION = 50, 1e5
 
 def gap_bound(objective: Objective, point: Point) -> float:
     """The most that is left to gain."""
+    if objective.l1:
+        return _l1_gap_bound(objective, point)
     slopes, bias_slopes = centred_slopes(objective, point)
     squares, share = float(objective.dot(slopes, slopes).sum()), on_host(objective.target_share)
     spread, values = objective.reader.spread, _values_of_scores(objective, point)
     return bound_from_slopes(squares, bias_slopes, objective.l2, spread, share, values)
 
 
-def l1_gap_bound(objective: Objective, point: Point) -> float:
+def _l1_gap_bound(objective: Objective, point: Point) -> float:
     """The same under l1, where a slope G counts only by its excess over l1.
 
     The tangent of the smooth part lies below it, so at most ⟨G, W⟩ + l1·|W|₁ + excess × |W*|₁ is left. And l1·|W*|₁ is
