@@ -13,7 +13,7 @@ from manyheads.folds import NEVER_HELD_OUT
 from manyheads.losses.targets import LossOptions
 from manyheads.memory import MIB
 from manyheads.model import Model
-from manyheads.pipeline.fits.block_scales import Trial, best_scales, blocks_of, scale_of_each_feature, scaled
+from manyheads.pipeline.fits.selection import Trial, best_scales, blocks_of, scale_of_each_feature, scaled
 from manyheads.pipeline.result import Fitted, RunContext
 from manyheads.pipeline.settings import ExactSettings, TrainSettings
 from manyheads.preprocessing.drift import Profile
