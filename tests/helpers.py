@@ -33,7 +33,11 @@ def near(actual, expected, tolerance=1e-3):
 
 
 def as_tensor(values):
-    return values if isinstance(values, torch.Tensor) else torch.tensor(values, dtype=torch.float64)
+    return (
+        values
+        if isinstance(values, torch.Tensor)
+        else torch.tensor(getattr(values, "values", values), dtype=torch.float64)
+    )
 
 
 def same_gradients(actual, expected, *leaves):

@@ -25,6 +25,8 @@ FIXTURES = ROOT / "tests" / "fixtures"
         *itertools.product(range(1, FORMAT_VERSION + 1), ["table", "labels", "pixels", "tokens"]),
         (2, "words"),
         (2, "text_encoder"),
+        (3, "text_encoder"),
+        (3, "standardised"),
     ],
 )
 def test_models_of_every_released_format_open_whole(version, kind):

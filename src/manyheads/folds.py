@@ -15,6 +15,7 @@ _CROSS_VALIDATE_BELOW, _FEWEST_MINORITY_ROWS = 5_000, 1_000
 # That part is a fifth. It shrinks to a tenth while it keeps so many rows outside the commonest class.
 _MOST_PARTS, _ENOUGH_MINORITY_ROWS = 10, 2_500
 _MOST_HELD_OUT = 20_000
+_HUGE_SHARE, _HUGE_RATIO = 0.3, 3  # of the rows, and to the median group. Such a group is never held out.
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,16 @@ class RowLosses:
         """Whether the gain over the simpler model, on the same rows, exceeds its standard error."""
         gain = simpler.mean - self.mean
         deviations = (simpler.losses - self.losses - gain) * self.weight
-        if self.groups is not None and len(deviations):
-            sums = deviations.new_zeros(int(self.groups.max()) + 1)
-            deviations = sums.index_add_(0, self.groups.to(sums.device), deviations)
-        return gain > self.ranks.total(deviations.square().sum()) ** 0.5 / self.ranks.total(self.weight.sum())
+        variance = self.ranks.total(group_sums(deviations, self.groups).square().sum())
+        return gain > variance**0.5 / self.ranks.total(self.weight.sum())
+
+
+def group_sums(values: Tensor, groups: Tensor | None) -> Tensor:
+    """Over the last dimension, which is of the rows. With no groups, each row is one."""
+    if groups is None or not len(groups):
+        return values
+    sums = values.new_zeros(*values.shape[:-1], int(groups.max()) + 1)
+    return sums.index_add_(-1, groups.to(sums.device), values)
 
 
 def default_folds(strata: Tensor, sizes: Tensor, seed: int, groups: Tensor | None) -> Tensor:
@@ -89,7 +96,8 @@ def _minority_rows(sizes: Tensor) -> int:
 
 
 def _line_up(strata: Tensor, seed: int, groups: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Order the units, rows or groups, by class and at random within it. Every n-th of them is then a fair sample."""
+    """Order the units, rows or groups, by class and at random within it. Every n-th of them is then a fair sample.
+    Returns the units' places, those that must not be held out, and each row's unit."""
     strata = strata.cpu()
     unit_of_row = torch.arange(len(strata), device="cpu")
     if groups is not None:
@@ -100,5 +108,7 @@ def _line_up(strata: Tensor, seed: int, groups: Tensor | None) -> tuple[Tensor, 
         strata = rarest.scatter_reduce(0, unit_of_row, sizes[strata] * classes + strata, "amin", include_self=False)
         strata %= max(1, classes)
     shuffled = torch.randperm(len(strata), generator=torch.Generator().manual_seed(seed), device="cpu")
-    order = shuffled[strata[shuffled].argsort(stable=True)]
-    return order.argsort(), strata.bincount()[strata] == 1, unit_of_row
+    sizes = unit_of_row.bincount()
+    is_huge = (sizes > _HUGE_SHARE * len(unit_of_row)) & (sizes > _HUGE_RATIO * sizes.double().median())
+    order = shuffled[strata.masked_fill(is_huge, -1)[shuffled].argsort(stable=True)].roll(-int(is_huge.sum()))
+    return order.argsort(), (strata.bincount()[strata] == 1) | is_huge, unit_of_row

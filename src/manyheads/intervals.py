@@ -17,3 +17,10 @@ def loss_interval(mean: float, variance: float) -> tuple[float, float]:
     """Normal on a log scale, since a few large losses skew their mean."""
     factor = math.exp(_Z * math.sqrt(variance) / mean) if mean > 0 else 1.0
     return mean / factor, mean * factor
+
+
+def widening(groups: int) -> float:
+    """Of a variance that is estimated from few groups, by Student's distribution."""
+    from scipy.special import stdtrit
+
+    return groups / (groups - 1) * (float(stdtrit(groups - 1, 0.975)) / _Z) ** 2 if groups > 1 else 1.0

@@ -14,6 +14,7 @@ from manyheads.memory import empty_table, rows_within, slices
 
 Rows = slice | Tensor
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_LEAST_DENSITY = 0.2
 _CHECKED_AT_ONCE, _TRANSPOSED_AT_ONCE = 2**22, 2**18  # entries
 
 # torch announces, once a process, that its CSR tensors are in beta. That is nothing a user can act on.
@@ -232,3 +233,25 @@ def check_finite(block: Tensor, rows: Rows, source: str = "features") -> None:
         f"{source}: row {row}, column {column} (counted from 0) is {float(entries.values()[first])}. "
         "Fill in or drop the values that are NaN or infinite."
     )
+
+
+def scaled(table: Tensor, scales: Tensor | float) -> Tensor:
+    """Each column times its scale, or all times one."""
+    if not is_sparse(table):
+        return table * scales
+    own = scales[table.col_indices()] if isinstance(scales, Tensor) else scales
+    return csr(table.crow_indices(), table.col_indices(), table.values() * own, table.shape[1])
+
+
+def side_by_side(tables: list[Tensor]) -> Tensor:
+    """The columns of all. They are dense unless most entries are known to be 0."""
+    from scipy import sparse
+
+    held = sum((table.values() if is_sparse(table) else table).numel() for table in tables)
+    if held >= _LEAST_DENSITY * sum(table.numel() for table in tables):
+        return torch.cat([as_dense(table) for table in tables], 1)
+    tables = [table.to_sparse_csr() for table in tables]
+    parts = [
+        sparse.csr_array((one.values(), one.col_indices(), one.crow_indices()), tuple(one.shape)) for one in tables
+    ]
+    return as_tensor(sparse.hstack(parts, "csr"), "features")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from manyheads.errors import InputError, listed
+from manyheads.explanation import BIAS, Explainer
 from manyheads.heads.base import Head
 from manyheads.heads.linear import first_parameter
 from manyheads.heads.predictor import Predictor
@@ -24,6 +25,7 @@ from manyheads.scored import Scored, score_rows
 
 # Rows at a time. A backbone's hidden layers are far wider than its input.
 _HEAD_ROWS, _BACKBONE_ROWS = 8192, 512
+_OPPOSITES = {"true": ["false"], "1": ["0", "-1"], "yes": ["no"], "y": ["n"], "t": ["f"]}
 
 
 class Model(nn.Module):
@@ -39,7 +41,8 @@ class Model(nn.Module):
         classes: K different names, in the order of the head's classes: all text, or all numbers or booleans.
         backbone: A module from the encoded rows to the head's features (N, D).
         inputs: The encoding. By default the rows are numbers that are used as they are.
-        positive: Of two classes, the one that thresholds and figures speak of. By default the rarer in training.
+        positive: Of two classes, the one that thresholds and figures speak of. By default True, 1 or yes, and
+            otherwise the rarer in training.
 
     Example:
         >>> model = mh.Model(mh.SoftmaxHead(4, 2), ["cat", "dog"])
@@ -73,7 +76,7 @@ class Model(nn.Module):
     def positive_index(self) -> int | None:
         if self._positive is not None or not self._has_two_classes:
             return self._positive
-        return 0 if self.head.priors[0] < self.head.priors[1] else 1
+        return usual_positive(self.classes, self.head.priors)
 
     @property
     def positive(self) -> Any:
@@ -187,6 +190,40 @@ class Model(nn.Module):
         scores = self.head.score_names(self.classes)
         return pd.DataFrame(weights, self.inputs.feature_names, scores, copy=True).rename_axis("feature")
 
+    def explain(self, rows: Any, **options: Any) -> Any:
+        """Each column's exact share of each prediction, measured from its mean share in training.
+
+        Returns:
+            A DataFrame with a row for each of N rows, and a column for each column and pair that the model reads, and
+            "bias". A row sums to the calibrated log-odds of the positive class, or else to the predicted class's logit.
+
+        Example:
+            >>> table = {"soil": ["clay", "sand"] * 20, "plant": ["fern", "pine"] * 20}
+            >>> mh.train(table, target="plant").model.explain({"soil": ["sand"]}).columns.tolist()
+            ['soil', 'bias']
+        """
+        import pandas as pd
+
+        explainer, index = Explainer(self), rows.index if isinstance(rows, pd.DataFrame) else None
+        shares = explainer.shares(self._encoded(rows, options))
+        return pd.DataFrame(shares, index, [*explainer.names, BIAS])
+
+    def importance(self, rows: Any = None) -> Any:
+        """The mean size of each column's share, as a Series from the largest down.
+
+        Args:
+            rows: In which to measure it. By default those on which a table's model was trained.
+
+        Example:
+            >>> table = {"soil": ["clay", "sand"] * 20, "bed": list("aabb") * 10, "plant": ["fern", "pine"] * 20}
+            >>> mh.train(table, target="plant").model.importance().idxmax()
+            'soil'
+        """
+        import pandas as pd
+
+        sizes = Explainer(self).importance(None if rows is None else self.inputs.encode(rows))
+        return pd.Series(sizes, name="importance").sort_values(ascending=False, kind="stable")
+
     def scoring(self, rows: Any, labels: Any = None) -> Scoring:
         """Rows as `predict` takes them, ready to be scored a block at a time. Their `labels` may be a column's name.
 
@@ -274,6 +311,15 @@ class Model(nn.Module):
         if chosen.ndim == 1:
             return np.array(self.classes, dtype=object if isinstance(self.classes[0], str) else None)[chosen]
         return [[self.classes[index] for index in row.nonzero()[0]] for row in chosen]
+
+
+def usual_positive(classes: Sequence[Any], shares: Tensor) -> int:
+    """The index of the one of two classes that says yes, or else of the one with the smaller share."""
+    names = [str(name).lower().removesuffix(".0") for name in classes]
+    for index, name in enumerate(names):
+        if names[1 - index] in _OPPOSITES.get(name, ()):
+            return index
+    return int(not shares[0] < shares[1])
 
 
 def _plain_names(classes: Sequence[Any]) -> list[Any]:

@@ -25,11 +25,6 @@ class Run:
 
     If you set another threshold or calibration on its model, the metrics, the predictions and the report follow.
 
-    Attributes:
-        model: The calibrated `Model`, which reads rows as they were given.
-        metrics: What metrics.json holds.
-        predictions: Each row that was scored out of sample.
-
     Example:
         >>> run = mh.train(torch.eye(3).repeat(20, 1), target=["a", "b", "c"] * 20)
         >>> run.model.predict(torch.eye(3)).tolist(), run.metrics["test"]["accuracy"]
@@ -42,10 +37,22 @@ class Run:
 
     @property
     def model(self) -> Model:
+        """The calibrated `Model`, which reads rows as they were given.
+
+        Example:
+            >>> mh.train(torch.eye(3).repeat(20, 1), target=[0, 1, 2] * 20).model.classes
+            [0, 1, 2]
+        """
         return self._result.model
 
     @property
     def metrics(self) -> dict[str, Any]:
+        """The content of metrics.json.
+
+        Example:
+            >>> mh.train(torch.eye(3).repeat(20, 1), target=[0, 1, 2] * 20).metrics["test"]["accuracy"]
+            1.0
+        """
         return self._current().metrics
 
     @property

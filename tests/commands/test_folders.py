@@ -154,7 +154,10 @@ def test_a_folder_with_files_that_the_run_would_write_over_is_refused(own):
 
 def test_predictions_with_a_column_added_and_an_exported_file_are_not_replaced_unasked():
     train(*FILE, "l2=0.01")
-    predict, export = ["predict", "model=run", "input=t.csv", "output=p.csv"], ["export", "model=run", "output=m.onnx"]
+    predict, export = (
+        ["predict", "model=run", "input=t.csv", "output=p.csv"],
+        ["export", "model=run", "output=m.onnx", "encoded=true"],
+    )
     run(*predict)
     Path("m.onnx").write_text("mine")
     predictions = pd.read_csv("p.csv")

@@ -163,7 +163,8 @@ def test_predict_does_not_import_lightning():
 
 
 def test_export_says_what_it_leaves_out(capsys):
-    run("export", "model=table", "output=a.onnx")
+    assert "column 'sown' holds more than" in refusal("export", "model=table", "output=a.onnx")
+    run("export", "model=table", "output=a.onnx", "encoded=true")
     assert "Not exported: the encoding of the table" in capsys.readouterr().out
     assert Path("a.onnx").stat().st_size > 0
 

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 import manyheads as mh
 from manyheads.commands.arguments import Arguments
-from manyheads.commands.config import compose, initialised, resolved
+from manyheads.commands.config import compose, initialised, overrides_of, resolved
 from manyheads.report.sweep import SweepJob, report_sweep
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
@@ -112,7 +112,8 @@ def test_commas_in_text_still_sweep():
     ],
 )
 def test_text_reaches_the_command_as_typed(text):
-    assert resolved(compose("sample", Arguments.parse([f"prompt={text}"]).overrides))["prompt"] == text
+    arguments = Arguments.parse([f"positive={text}"])
+    assert resolved(compose(overrides_of(arguments, None)))["positive"] == arguments.values()["positive"] == text
 
 
 def test_optuna_minimises_the_validation_log_loss_and_passes_over_failures():

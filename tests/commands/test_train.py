@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("in_tmp")
     "file", sorted((ROOT / "conf").glob("*/*.yaml")), ids=lambda file: f"{file.parent.name}={file.stem}"
 )
 def test_every_config_composes(file):
-    config = resolved(compose("train", ["+" * (file.parent.name == "experiment") + f"{file.parent.name}={file.stem}"]))
+    config = resolved(compose(["+" * (file.parent.name == "experiment") + f"{file.parent.name}={file.stem}"]))
     settings = TrainSettings.of(config)
     nodes = (config["data"], settings.method, settings.backbone.network, config["fit"].get("optimizer"))
     assert all(callable(bound(node)) for node in nodes if node and "_target_" in node)

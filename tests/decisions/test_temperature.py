@@ -107,4 +107,4 @@ def test_little_evidence_moves_it_little(near_one, worst):
 def test_much_evidence_outweighs_the_prior():
     head, scores = transparent(mh.SoftmaxHead, 3), 3 * torch.randn(2000, 3)
     held_out = score_rows(head.scoring(scores / 4, scores.softmax(-1).multinomial(1)[:, 0]))
-    assert calibrate_scored(head, held_out, near_one=True) == pytest.approx(1 / 4, rel=0.1)
+    assert calibrate_scored(head, held_out, needs_evidence=True) == pytest.approx(1 / 4, rel=0.1)

@@ -94,7 +94,7 @@ def test_the_saved_model_works_alone_and_the_summary_counts_what_was_cut(capsys)
     assert not any(str(Path.cwd()) in path.read_text() for path in Path("alone").rglob("*.json"))
     run("predict", "model=alone", "input=a.csv", "output=out.csv")
     near(pd.read_csv("out.csv").filter(like="p_").to_numpy(), expected, 1e-5)
-    run("export", "model=alone", "output=head.onnx")
+    run("export", "model=alone", "output=head.onnx", "encoded=true")
     assert Path("head.onnx").stat().st_size < 20_000
     Path("alone/text_encoder/adapter_config.json").write_text("{}")
     with pytest.raises(mh.InputError, match="do not match their checksums"):

@@ -22,7 +22,8 @@ HEADER, *LINES = CLEAN.splitlines()
 
 
 def read(content, name="t.csv", target="kind", **options):
-    """A run in which every row trains, and is among the predictions."""
+    """A linear run in which every row trains, and is among the predictions."""
+    options = {"curves": False, "pairs": 0} | options
     if content is not None:
         content = content.to_csv(index=False) if isinstance(content, pd.DataFrame) else content
         Path(name).write_bytes(content.encode() if isinstance(content, str) else content)

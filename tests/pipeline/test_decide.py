@@ -119,7 +119,7 @@ def test_the_cuts_belong_to_their_weights_and_reach_onnx():
     import onnxruntime
 
     features, target = blobs(1000, classes=2, distance=0.5)
-    model = mh.train(features, target, threshold=0.2, min_accuracy=0.9, l2=0.01, out="run").model
+    model = mh.train(features, target, threshold=0.2, min_accuracy=0.9, l2=0.01, curves=False, pairs=0, out="run").model
     run("export", "model=run", "output=model.onnx")
     outputs = onnxruntime.InferenceSession("model.onnx").run(["prediction", "unsure"], {"features": features.numpy()})
     near(np.stack(outputs), np.stack([model.predict(features), model.predict_unsure(features)]), 0)
@@ -155,7 +155,7 @@ def test_class_weights_by_name_are_scikit_learns():
 
 def test_coefficients_bear_their_names():
     rows = plants().assign(seeds=lambda rows: rows.seeds.where(rows.index % 4 > 0))
-    model = mh.train(rows, target="kind", method="ovo", l2=0.01, out="run").model
+    model = mh.train(rows, target="kind", method="ovo", l2=0.01, curves=False, pairs=0, out="run").model
     weights = model.coefficients()
     assert sorted(weights.index) == sorted(
         ["Height (cm)", "seeds", "seeds is missing", "soil=clay", "soil=loam", "soil=sand, wet", "sown"]

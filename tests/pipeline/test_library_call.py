@@ -163,7 +163,7 @@ def test_a_model_is_calibrated_and_conformalised_on_raw_rows():
 
 def test_a_model_that_has_learnt_nothing_says_so_first(capsys):
     frame = easy().assign(x=np.random.default_rng(1).normal(size=400), note=[f"ticket {row}" for row in range(400)])
-    with pytest.warns(mh.DataWarning, match="no better than always naming the commonest class.*'note'"):
+    with pytest.warns(mh.DataWarning, match="no better than the frequencies of the classes.*'note'"):
         mh.train(frame, "y")
     frame.to_csv("t.csv")
     run("train", "data=file", "data.path=t.csv", "data.target=y", "out=run")

@@ -21,6 +21,7 @@ class RepeatSettings(Keys):
 class ExportSettings(Keys):
     model: str = key(None, "a run's model folder", TEXT)
     output: str = key(None, "ends in .onnx", TEXT)
+    encoded: bool = key(False, "for a table: read encoded features, not its columns")
     overwrite: bool = key(False, "replace a file that is there")
 
 

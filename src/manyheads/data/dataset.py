@@ -10,6 +10,8 @@ from manyheads.errors import InputError
 from manyheads.matrix import as_tensor
 from manyheads.preprocessing.inputs import ArrayInputs, Inputs
 
+_PERIODS = 100
+
 
 @dataclass
 class Split:
@@ -52,6 +54,13 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.target)
+
+    @property
+    def units(self) -> Tensor | None:
+        """(N,): the same index for rows that are no independent evidence, as those of one group or one period."""
+        if self.times is None:
+            return self.groups
+        return torch.searchsorted(self.times.sort().values, self.times.contiguous()) * _PERIODS // max(1, len(self))
 
     def as_matrix(self) -> "Split":
         """With features whose subsets copy nothing, as a run holds them."""

@@ -5,6 +5,7 @@ Rows are compared by keys: an integer for each, which equal rows or equal cells 
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,18 +20,23 @@ _BY_CHANCE, _NO_CHANCE = 0.1, 2.0**-32  # a share of the repeats, and the chance
 _MOST_COPIES = 20  # of a text, an image or a vector. One that stands more often is a category, or means none.
 
 
-def equal_in_all_columns(columns: Iterable[np.ndarray], rows: int) -> np.ndarray | None:
-    """The keys of the rows, from those of each column's cells. None if no two rows are duplicates."""
+class Repeats(NamedTuple):
+    keys: np.ndarray  # of the rows
+    are_by_nature: bool = False  # so that they are no duplicates
+
+
+def equal_in_all_columns(columns: Iterable[np.ndarray], rows: int) -> Repeats | None:
+    """The keys of the rows, from those of each column's cells. None if no two rows are equal."""
     keys, agreements = np.zeros(rows, dtype=np.int64), []
     for count, cells in enumerate(columns, 1):
         keys = keys * _MIXER + cells
         agreements.append(_agreement(cells[:: 1 + rows // _SAMPLE_ROWS]))
         if count.bit_count() == 1 and len(np.unique(keys)) == rows:  # most tables are settled by a few columns
             return None
-    return _unless_by_nature(keys, lambda: agreements)
+    return _repeats(keys, lambda: agreements)
 
 
-def equal_rows(features: Matrix) -> np.ndarray | None:
+def equal_rows(features: Matrix) -> Repeats | None:
     def agreements() -> Sequence[float]:
         block = features.take(torch.arange(0, len(features), 1 + len(features) // _SAMPLE_ROWS))
         if features.sparse:
@@ -38,13 +44,13 @@ def equal_rows(features: Matrix) -> np.ndarray | None:
             return (filled**2 + (1 - filled) ** 2).tolist()
         return list(map(_agreement, block[:, :: 1 + features.width // _SAMPLE_COLUMNS].cpu().double().numpy().T))
 
-    return _unless_by_nature(row_hashes(features), agreements)
+    return _repeats(row_hashes(features), agreements)
 
 
-def sharing_content(cells: np.ndarray, is_filled: np.ndarray) -> np.ndarray:
+def sharing_content(cells: np.ndarray, is_filled: np.ndarray) -> Repeats:
     """The keys of the rows, from those of a column of texts, images or vectors."""
     _, keys, counts = np.unique(cells, return_inverse=True, return_counts=True)
-    return np.where((counts[keys] > _MOST_COPIES) | ~is_filled, len(keys) + np.arange(len(keys)), keys)
+    return Repeats(np.where((counts[keys] > _MOST_COPIES) | ~is_filled, len(keys) + np.arange(len(keys)), keys))
 
 
 def connected(partitions: Sequence[np.ndarray]) -> np.ndarray:
@@ -72,14 +78,14 @@ def row_hashes(features: Matrix) -> np.ndarray:
     return hashes.numpy()
 
 
-def _unless_by_nature(keys: np.ndarray, agreements: Callable[[], Sequence[float]]) -> np.ndarray | None:
+def _repeats(keys: np.ndarray, agreements: Callable[[], Sequence[float]]) -> Repeats | None:
     """Rows repeat by nature if their columns are so coarse that chance explains it. `agreements` gives the chance that
     two rows agree in each column."""
     if not (repeats := len(keys) - (different := len(np.unique(keys)))):
         return None
     # Where most rows are repeats, columns such as a shop's id and its name need not be independent.
     least = _NO_CHANCE if repeats > different else _BY_CHANCE * repeats / math.comb(len(keys), 2)
-    return keys if math.prod(agreements()) < least else None
+    return Repeats(keys, math.prod(agreements()) >= least)
 
 
 def _agreement(values: np.ndarray) -> float:

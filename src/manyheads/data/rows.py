@@ -42,7 +42,7 @@ class Roles:
     classes: list[Any] | None = None
     tag_separator: str | None = None
     usual_separator: str | None = None
-    usual_weight: str | None = None  # a column that counts if it is there
+    usual: dict[str, str | None] = field(default_factory=dict)  # by their role, columns that count if they are there
 
 
 @dataclass
@@ -224,8 +224,9 @@ def _labelled(rows: Rows, roles: Roles) -> Rows:
         raise InputError(
             f"name the label column with {source.key('target')}. The columns of {source.name} are {names}."
         )
-    if "weight" not in columns and (usual := table.present(names_in(roles.usual_weight))):
-        columns["weight"] = table.columns(usual)
+    for role, name in roles.usual.items():
+        if role not in columns and (usual := table.present(names_in(name))):
+            columns[role] = table.columns(usual)
     for role, own in columns.items():
         if len(own) > 1 and not (role == "target" and roles.multilabel):
             remedy = ", or use method=multilabel" if role == "target" else ""

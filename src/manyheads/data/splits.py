@@ -82,6 +82,12 @@ def _held_out(split: Split, fraction: float, seed: int) -> Tensor:
     if not (held := hold_out(_strata(split.target), fraction, seed, split.groups)).any():
         units = "rows" if split.groups is None else "groups"
         warn(DataWarning(f"there are too few {units} of each class to hold out {fraction:.0%} of them."), stacklevel=2)
+    elif split.groups is not None and not 0.5 < (share := float(held.double().mean())) / fraction < 2:
+        warn(
+            DataWarning(
+                f"the groups differ so much in size that {share:.0%} of the rows are held out, not {fraction:.0%}."
+            )
+        )
     return held
 
 

@@ -1,4 +1,4 @@
-"""Cuts that meet a demand on held-out rows: a precision or a recall of one class, or an accuracy of the answers."""
+"""Thresholds that meet a demand on held-out rows: one class's precision or recall, or an accuracy of the answers."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch import Tensor
 from manyheads.errors import DataWarning, InputError, warn
 from manyheads.heads.predictor import Predictor
 from manyheads.intervals import share_interval
-from manyheads.ranking import Cuts
+from manyheads.ranking import ThresholdCurve
 from manyheads.scored import Scored, ScoredBlock
 
 _FEWEST_ROWS = 10  # above a cut. Fewer can all be right by luck.
@@ -88,7 +88,7 @@ def _candidates(held_out: Evidence, outcomes: Callable[[ScoredBlock], tuple[Tens
         blocks = [(block.rows, *outcomes(block)) for block in scored]
         rows, probs, is_hit = (torch.cat(parts).cpu() for parts in zip(*blocks, strict=True))
         weight = torch.ones_like(probs) if held_out.weight is None else held_out.weight[rows]
-        rankings.append(Cuts.of(probs.double(), is_hit, weight))
+        rankings.append(ThresholdCurve.of(probs.double(), is_hit, weight))
     probs = torch.cat([one.probability for one in rankings]).unique().flip(0)
     cuts, figures = (probs + torch.cat([probs[1:], probs.new_zeros(1)])) / 2, []
     for one in rankings:

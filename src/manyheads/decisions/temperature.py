@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from manyheads.folds import RowLosses
 from manyheads.heads.base import Head
 from manyheads.heads.predictor import Predictor
+from manyheads.losses.rules import one_hot
 from manyheads.scored import Scored, ScoredBlock, held_out_rows, is_pinned, is_unseen
 
 _LOG_RANGE = 6.0  # on either side of the temperature that brings the scores to a size of 1
@@ -45,8 +47,9 @@ def calibrate(head: Any, features: Any, target: Any, *, sample_weight: Any = Non
     return calibrate_scored(scoring.head, held_out_rows(scoring, sample_weight=sample_weight))
 
 
-def calibrate_scored(head: Head, held_out: Scored, near_one: bool = False) -> float:
-    """With `near_one`, for weights that were just fitted, the temperature leaves 1 only as far as the rows insist."""
+def calibrate_scored(head: Head, held_out: Scored, needs_evidence: bool = False, groups: Tensor | None = None) -> float:
+    """If it `needs_evidence`, as for weights that were just fitted, the temperature leaves 1 only as far as the rows
+    insist, and only for a gain that exceeds its noise."""
     rows, raw = sum(len(block.rows) for block in held_out), head.predictor(before="temperature")
     weight_of_a_row = sum(float(block.weight.sum()) for block in held_out) / rows
     smoothing = _smoothing(sum(_count_errors(raw, block) for block in held_out), rows)
@@ -55,14 +58,42 @@ def calibrate_scored(head: Head, held_out: Scored, near_one: bool = False) -> fl
     @cache
     def loss(log_temperature: float, smoothing: float) -> float:
         total = sum(_log_loss(raw, block, math.exp(log_temperature), smoothing, dtype) for block in held_out)
-        return total / weight_of_a_row + (_prior_loss(log_temperature) if near_one else 0)
+        return total / weight_of_a_row + (_prior_loss(log_temperature) if needs_evidence else 0)
 
     best = _minimise(lambda candidate: loss(candidate, smoothing), *_log_range(held_out), _TOLERANCE[dtype])
     # Smoothing alone is no reason to soften a head that these rows show to be too timid.
     if smoothing and abs(best) < _LOG_RANGE and loss(0.0, 0.0) <= loss(best, 0.0):
         best = 0.0
+    if needs_evidence:
+        tempered, plain = (_row_losses(raw, held_out, temperature, groups) for temperature in (math.exp(best), 1.0))
+        best = best if tempered.are_better(plain) else 0.0
     head.record_fitted(temperature=math.exp(best))
     return float(head.temperature)
+
+
+def at_predicted_shares(head: Head, held_out: Scored) -> Scored:
+    """The rows of a later period, weighted so that each class is as common as the head expects. A class that is merely
+    rarer for a while would otherwise pass for a want of confidence."""
+    raw, blocks = head.predictor(before="temperature"), list(held_out)
+    truths = [one.target if head.multilabel else one_hot(one.target, head.num_classes).float() for one in blocks]
+    expected = sum(block.weight.double() @ raw.probabilities(block.scores).double() for block in blocks)
+    found = sum(block.weight.double() @ truth.clamp(0, 1).double() for block, truth in zip(blocks, truths, strict=True))
+    ratios = torch.div(expected, found).nan_to_num(1, 1).float()
+    if head.multilabel:
+        return [
+            block._replace(pos_weight=ratios * (1 if block.pos_weight is None else block.pos_weight))
+            for block in blocks
+        ]
+    return [block._replace(weight=block.weight * ratios[block.target]) for block in blocks]
+
+
+def _row_losses(raw: Predictor, held_out: Scored, temperature: float, groups: Tensor | None) -> RowLosses:
+    tempered, parts = raw.head.predictor(raw.calibration._replace(temperature=temperature)), []
+    for block in held_out:
+        losses = tempered.log_losses(block.scores, block.target).masked_fill(is_unseen(raw, block), 0)
+        parts.append((block.rows.cpu(), block.row_totals(losses).cpu(), block.weight.double().cpu()))
+    rows, losses, weight = map(torch.cat, zip(*parts, strict=True))
+    return RowLosses(losses, weight, None if groups is None else groups[rows])
 
 
 def _smoothing(errors: int, rows: int) -> float:

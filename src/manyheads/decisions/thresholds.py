@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from manyheads.folds import group_sums
 from manyheads.heads.base import Head
 from manyheads.heads.fitted import check_applies
 from manyheads.heads.predictor import Predictor
@@ -12,7 +13,8 @@ from manyheads.memory import rows_within, slices
 from manyheads.scored import Scored, held_out_rows
 
 FEWEST_POSITIVES = 10
-_MOST_ENTRIES = 2**23
+_MOST_ENTRIES, _TERMS = 2**23, 5
+_CHANCE_DEVIATIONS = 2  # since one of many labels will seem learnt by chance
 
 
 def tune_thresholds(
@@ -43,7 +45,14 @@ def tune_thresholds(
     return tune_thresholds_scored(scoring.head, held_out_rows(scoring, sample_weight=sample_weight), min_positives)
 
 
-def tune_thresholds_scored(head: Head, held_out: Scored, min_positives: int = FEWEST_POSITIVES) -> Tensor:
+def tune_thresholds_scored(
+    head: Head,
+    held_out: Scored,
+    min_positives: int = FEWEST_POSITIVES,
+    needs_evidence: bool = False,
+    groups: Tensor | None = None,
+) -> Tensor:
+    """If it `needs_evidence`, a label keeps 0.5 unless the rows show that it is learnt, and that its cut gains."""
     predictor = head.predictor(before="thresholds")
     thresholds = next(iter(held_out)).scores.new_empty(head.num_classes)
     positives = torch.stack([(block.target > 0.5).sum(0) for block in held_out]).sum(0)
@@ -61,8 +70,38 @@ def tune_thresholds_scored(head: Head, held_out: Scored, min_positives: int = FE
                 pool = pool[:, pool[0].topk(_MOST_ENTRIES, sorted=False).indices]
     if rare.any():
         thresholds[rare] = _best_cuts(pool[:, None], pool_positives) if pool_positives else 0.5
+    if needs_evidence:
+        groups = None if groups is None else groups[torch.cat([block.rows.cpu() for block in held_out])]
+        thresholds = thresholds.where(_are_carried(predictor, held_out, thresholds, rare, groups), 0.5)
     head.record_fitted(thresholds=thresholds)
     return head.thresholds.clone()
+
+
+def _are_carried(predictor: Predictor, held_out: Scored, cuts: Tensor, rare: Tensor, groups: Tensor | None) -> Tensor:
+    """(K,) booleans. F1 alone is no evidence: for a label of mere noise, it is best to say yes to every row. The rare
+    labels share their cut, and so their evidence."""
+    carried, rows = torch.zeros_like(rare), sum(len(block.rows) for block in held_out)
+    pooled = cuts.new_zeros(_TERMS, 1, rows, dtype=torch.float64)
+    for labels in slices(len(cuts), rows_within(_MOST_ENTRIES // _TERMS, rows)):
+        probs, positive, weight = _entries(predictor, held_out, labels).double()
+        share = (positive.sum(1) / weight.sum(1)).nan_to_num(0)[:, None]
+        losses = [-torch.where(positive > 0, one, 1 - one).clamp(min=1e-15).log() * weight for one in (share, probs)]
+        said = [probs > cut for cut in (cuts[labels, None], 0.5)]
+        f1_terms = [term for yes in said for term in (2 * positive * yes, positive + weight * yes)]
+        terms = torch.stack([losses[0] - losses[1], *f1_terms])
+        carried[labels] = _gains_exceed_noise(terms, groups)
+        pooled += terms[:, rare[labels]].sum(1, keepdim=True)
+    return carried.where(~rare, _gains_exceed_noise(pooled, groups))
+
+
+def _gains_exceed_noise(terms: Tensor, groups: Tensor | None) -> Tensor:
+    """For each label and row, `terms` has the gain in log loss over the label's frequency, and then the numerator and
+    the denominator of F1, under the new cut and under the old."""
+    gains, totals = terms[0], terms.sum(-1, keepdim=True)
+    is_learnt = gains.sum(1) > _CHANCE_DEVIATIONS * group_sums(gains - gains.mean(1, keepdim=True), groups).norm(dim=1)
+    f1 = (totals[1::2] / totals[2::2]).nan_to_num(0)
+    new, old = ((terms[1::2] - f1 * terms[2::2]) / totals[2::2]).nan_to_num(0)  # each row's influence on it
+    return is_learnt & ((f1[0] - f1[1])[:, 0] > group_sums(new - old, groups).norm(dim=1))
 
 
 def _entries(predictor: Predictor, held_out: Scored, labels: slice) -> Tensor:

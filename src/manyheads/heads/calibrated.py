@@ -118,7 +118,11 @@ class CalibratedLinear(HeadLinear):
             >>> mh.OneVsOneHead(16, 5).class_prototypes().shape
             torch.Size([5, 16])
         """
-        return self.weight.detach()
+        return self._by_class(self.weight.detach())
+
+    def _by_class(self, table: Tensor) -> Tensor:
+        """A row for each class, from a row for each score."""
+        return table
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in STEPS:

@@ -119,10 +119,9 @@ class OneVsOneHead(MultiClassHead):
     def score_names(self, classes: Sequence[Any]) -> list[Any]:
         return [f"{first} vs {second}" for first, second in combinations(classes, 2)]
 
-    def class_prototypes(self) -> Tensor:
-        (first, second), weight = self.pairs, self.weight.detach()
-        totals = weight.new_zeros(self.num_classes, weight.shape[1])
-        return totals.index_add(0, first, weight).index_add(0, second, -weight) / (self.num_classes - 1)
+    def _by_class(self, table: Tensor) -> Tensor:
+        (first, second), totals = self.pairs, table.new_zeros(self.num_classes, table.shape[1])
+        return totals.index_add(0, first, table).index_add(0, second, -table) / (self.num_classes - 1)
 
     def _with_more_classes(self, rows: Tensor, count: int, gap: float) -> Tensor:
         """An old pair moves on by `count` places for each class before its first. An old class beats a new one."""

@@ -49,6 +49,15 @@ class Predictor(ABC):
     @abstractmethod
     def log_probabilities(self, scores: Tensor) -> Tensor: ...
 
+    def log_odds(self, scores: Tensor) -> Tensor:
+        """(..., K): they rank rows as the probabilities do, and still tell apart those that round to 1."""
+        logits = self.logits(scores)
+        if self.head.multilabel:
+            return logits
+        likeliest, log_probs = logits.argmax(-1, keepdim=True), logits.log_softmax(-1)
+        others = log_probs.scatter(-1, likeliest, -torch.inf).logsumexp(-1, keepdim=True)
+        return log_probs - log_probs.exp().neg_().log1p_().scatter_(-1, likeliest, others)
+
     @abstractmethod
     def log_losses(self, scores: Tensor, target: Tensor) -> Tensor:
         """−log of the probability given to the target: (n, 1) for classes, (n, K) for labels."""

@@ -30,6 +30,7 @@ class Layout:
     tag_separator: str | None = None
     weight: str | None = None  # the column of row weights
     ids: list[str] = field(default_factory=list)  # the columns that tell a user which row it is
+    group: str | None = None
 
     def table_of(self, rows: Any, features: list[str], options: ParseOptions) -> Table:
         """Rows in memory, with their columns named as in training."""

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyheads.matrix import is_sparse
+from manyheads.matrix import csr, is_sparse
 from manyheads.memory import upcast
 from manyheads.products import linear
+
+_FEW_ENTRIES = 8  # times fewer than the columns
 
 
 def affine(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -16,10 +18,19 @@ def affine(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not is_sparse(features):
         return linear(features if features.dtype == weight.dtype else features.to(product_dtype(weight)), weight, bias)
     dtype = product_dtype(weight)
+    if _has_few_entries(features):
+        # torch's product would copy the whole weight, of which a few texts touch little.
+        columns, weight = features.col_indices(), weight.index_select(1, features.col_indices())
+        features = csr(features.crow_indices(), torch.arange(len(columns)).to(columns), features.values(), len(columns))
     weight = upcast(weight)  # there are no sparse products in half precision
     with without_autocast(weight.device):
         scores = torch.sparse.mm(features.to(weight.dtype), weight.T)
     return (scores if bias is None else scores + bias).to(dtype)
+
+
+def _has_few_entries(features: Tensor) -> bool:
+    is_plain_csr = features.layout == torch.sparse_csr and not features.requires_grad
+    return is_plain_csr and 0 < _FEW_ENTRIES * len(features.values()) < features.shape[1]
 
 
 def soft_capped(scores: Tensor, cap: float | None, in_place: bool = False) -> Tensor:

@@ -15,15 +15,17 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
+from manyheads.folds import group_sums
 from manyheads.heads.predictor import Predictor
-from manyheads.intervals import loss_interval, share_interval
-from manyheads.ranking import Cuts
+from manyheads.intervals import loss_interval, share_interval, widening
+from manyheads.ranking import ThresholdCurve
 
 BINS = 10
 MOST_MISTAKES = 24
 MOST_SAMPLED_ROWS, MOST_SAMPLED_PROBABILITIES = 2**20, 2**24
 _SEED = 982_451_653  # of the sample. Under a common one, its keys would follow rows that were drawn with the same.
 _CURVE_LEVELS = 200
+_MOST_GROUPS = 2**24  # which float32 tells apart
 _RANKED = ("roc_auc", "average_precision", "mean_average_precision")  # which rest on the sample alone
 _SUMS = ("rows", "weight", "accuracy", "log_loss", "brier", "answered", "answered_accuracy")
 
@@ -63,7 +65,7 @@ class HeadMetrics(Metric):
     full_state_update = False
     sums: Tensor
     bins: Tensor  # (3, BINS): the weight of the probabilities in each, their sum, and the weight that came true
-    sample: list[Tensor]  # for each row: its stratum, a random key and its outcomes
+    sample: list[Tensor]  # for each row: its stratum, a random key, its group and its outcomes
     strata: Tensor  # (2,): their rows. Each is sampled alone, so that a rare class keeps all of its own.
     mistakes: list[Tensor]  # rows of the numbers that `Evaluation` lists
 
@@ -84,24 +86,28 @@ class HeadMetrics(Metric):
         return as_rows(*worst[:, :3].long().T, worst[:, 3])
 
     def intervals(self, figures: dict[str, Any]) -> dict[str, list[float]]:
-        """At 95%, by the infinitesimal jackknife: a figure's variance is the sum of the squares of the rows' pulls on
-        it, and a pull is its derivative in the logarithm of the row's weight."""
-        pulls: dict[str, Tensor] = {}
+        """At 95%, by the infinitesimal jackknife: a figure's variance is the sum of each group's squared influence
+        on it. A row's influence is the figure's derivative in the logarithm of the row's weight."""
+        influences: dict[str, Tensor] = {}
         fewest: dict[str, int] = {}
         with torch.inference_mode(False), torch.enable_grad():
             sample = Outcomes._make(part.clone() for part in self._sampled())
             weight = sample.weight.requires_grad_()
             for name, value, rows in self._terms(sample):
                 (slope,) = torch.autograd.grad(value, weight)
-                pulls[name], fewest[name] = pulls.get(name, 0) + slope * weight.detach(), rows
-        sampled = self._sampled_shares(self._within_capacity().cpu())
-        variances = {
-            name: float((pull.square() * (1 if name in _RANKED else sampled)).sum()) for name, pull in pulls.items()
-        }
+                influences[name], fewest[name] = influences.get(name, 0) + slope * weight.detach(), rows
+        kept = self._within_capacity().cpu()
+        unsampled, groups = 1 - self._sampled_shares(kept), kept[:, 2].unique(return_inverse=True)[1]
+        count = int(groups.max()) + 1
+        variances = {}
+        for name, influence in influences.items():
+            of_sampling = 0 if name in _RANKED else influence.square() @ unsampled  # which a sum over all rows lacks
+            variance = max(0.0, float(group_sums(influence, groups).square().sum() - of_sampling))
+            variances[name] = variance * (widening(count) if count < len(groups) else 1)
         intervals = {"log_loss": loss_interval(figures["log_loss"], variances.pop("log_loss"))}
         for name, variance in variances.items():
             spread = figures[name] * (1 - figures[name])
-            rows_worth = spread / variance if min(spread, variance) > 1e-20 else fewest[name]
+            rows_worth = spread / variance if min(spread, variance) > 1e-20 else min(count, fewest[name])
             intervals[name] = share_interval(figures[name], rows_worth)
         return {name: list(interval) for name, interval in intervals.items()}
 
@@ -112,7 +118,13 @@ class HeadMetrics(Metric):
         yield Term("log_loss", mean(sample.log_loss, sample.weight), len(sample.weight))
 
     def _add(
-        self, predictor: Predictor, outcomes: Outcomes, brier: Tensor, mistakes: list[Tensor], stratum: Tensor
+        self,
+        predictor: Predictor,
+        outcomes: Outcomes,
+        brier: Tensor,
+        mistakes: list[Tensor],
+        stratum: Tensor,
+        groups: Tensor | None,
     ) -> None:
         """`mistakes` are three columns that tell what was wrong in each row, if it was."""
         weight, is_right = outcomes.weight, outcomes.is_right
@@ -128,7 +140,8 @@ class HeadMetrics(Metric):
         self.sums[1:] += torch.stack([value.double() for value in values]) @ weight
 
         keys = torch.rand(len(weight), generator=self._generator, device="cpu").to(weight.device)
-        self.sample.append(torch.column_stack([stratum.float(), keys, *(part.float() for part in outcomes)]))
+        groups = (rows if groups is None else groups).to(weight.device).remainder(_MOST_GROUPS).float()
+        self.sample.append(torch.column_stack([stratum.float(), keys, groups, *(part.float() for part in outcomes)]))
         self.strata += torch.stack([(~stratum).sum(), stratum.sum()])
         self._new_rows += len(weight)
         if self._new_rows > self._capacity / 2:
@@ -154,8 +167,8 @@ class HeadMetrics(Metric):
     def _sampled(self) -> Outcomes:
         """Each row also bears the weight of those that it stands for."""
         sample = self._within_capacity().cpu()
-        weight = sample[:, 2].double() / self._sampled_shares(sample)
-        return Outcomes(weight, sample[:, 3], sample[:, 4], sample[:, 5], sample[:, 6:])
+        weight = sample[:, 3].double() / self._sampled_shares(sample)
+        return Outcomes(weight, sample[:, 4], sample[:, 5], sample[:, 6], sample[:, 7:])
 
     def _evaluation(self, sample: Outcomes) -> Evaluation:
         """With the figures that classes and labels have in common."""
@@ -177,8 +190,12 @@ class HeadMetrics(Metric):
             figures["answered"] = float(sums["answered"] / sums["weight"])
         if sums["answered"] > 0:
             figures["answered_accuracy"] = float(sums["answered_accuracy"] / sums["answered"])
-        cuts = Cuts.of(sample.confidence, sample.is_right, sample.weight)
-        return Evaluation(figures, self.worst_mistakes(), thinned(cuts.taken / cuts.taken[-1:], cuts.precision))
+        cuts = ThresholdCurve.of(sample.confidence, sample.is_right, sample.weight)
+        return Evaluation(
+            figures,
+            self.worst_mistakes(),
+            thinned(cuts.predicted_positives / cuts.predicted_positives[-1:], cuts.precision),
+        )
 
 
 def row_weights(scores: Tensor, weight: Tensor | None) -> Tensor:
@@ -200,12 +217,16 @@ def mean_ratio(numerators: Tensor, denominators: Tensor) -> Tensor:
     return (numerators[exists] / denominators[exists]).sum() / max(1, int(exists.sum()))
 
 
-def f1_figures(true_positives: Tensor, predictions: Tensor, support: Tensor) -> dict[str, Any]:
-    """A class that is neither present nor ever predicted has no F1, and is left out of the mean."""
+def f1_figures(true_positives: Tensor, predictions: Tensor, support: Tensor, skips_the_absent: bool) -> dict[str, Any]:
+    """As in scikit-learn, a class that is neither present nor predicted is left out of the mean, and such a label
+    counts as 0."""
     f1 = 2 * true_positives / (predictions + support)
     shares = {"precision": true_positives / predictions, "recall": true_positives / support, "f1": f1}
     per_class = {name: share.nan_to_num(0).tolist() for name, share in shares.items()}
-    return {"macro_f1": float(f1.nanmean().nan_to_num(0)), "per_class": per_class | {"support": as_counts(support)}}
+    return {
+        "macro_f1": float((f1 if skips_the_absent else f1.nan_to_num(0)).nanmean().nan_to_num(0)),
+        "per_class": per_class | {"support": as_counts(support)},
+    }
 
 
 def thinned(x: Tensor, y: Tensor) -> Tensor:

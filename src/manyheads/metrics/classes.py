@@ -20,7 +20,7 @@ from manyheads.metrics.base import (
     row_weights,
     thinned,
 )
-from manyheads.ranking import Cuts
+from manyheads.ranking import ThresholdCurve
 from manyheads.scored import LARGEST_LOG_LOSS
 
 LARGEST_MATRIX = 1_000  # classes; above it there is no AUC, and the most confused pairs stand in for the matrix
@@ -41,7 +41,14 @@ class ClassMetrics(HeadMetrics):
         self.add_state("cells", [], dist_reduce_fx="cat")
         self._positive = positive
 
-    def update(self, predictor: Predictor, scores: Tensor, target: Tensor, weight: Tensor | None = None) -> None:
+    def update(
+        self,
+        predictor: Predictor,
+        scores: Tensor,
+        target: Tensor,
+        weight: Tensor | None = None,
+        groups: Tensor | None = None,
+    ) -> None:
         # A soft target has its own log loss. For the other figures, its likeliest class counts.
         soft, weight = target if target.is_floating_point() else None, row_weights(scores, weight)
         target = target.long() if soft is None else soft.argmax(-1)
@@ -52,11 +59,18 @@ class ClassMetrics(HeadMetrics):
         is_in_top = (log_probs >= of_target[:, None]).sum(1) <= _TOP
         probs = log_probs.exp_()
         confidence, is_right = probs.gather(1, predicted[:, None])[:, 0], predicted == target
-        details = torch.column_stack([target, predicted, probs[:, : self._sampled_classes]])
+        details = torch.column_stack(
+            [target, predicted, predictor.log_odds(scores) if self._sampled_classes else probs[:, :0]]
+        )
+        if self.num_classes == 2:
+            self._bin(probs[:, 1], target == 1, weight)
+        else:
+            self._bin(confidence, is_right, weight)
         brier = (probs.square_().sum(1) - 2 * of_target.exp() + 1) / (2 if self.num_classes == 2 else 1)
         outcomes = Outcomes(weight, is_right, confidence, losses.clamp(max=LARGEST_LOG_LOSS), details)
-        self._add(predictor, outcomes, brier, [target, predicted, confidence], (target == 1) & (self.num_classes == 2))
-        self._bin(confidence, is_right, weight)
+        self._add(
+            predictor, outcomes, brier, [target, predicted, confidence], (target == 1) & (self.num_classes == 2), groups
+        )
 
         covered = size = torch.full_like(weight, torch.nan)
         if predictor.has_sets:
@@ -75,7 +89,7 @@ class ClassMetrics(HeadMetrics):
         figures, shares = evaluation.figures, support / support.sum()
         figures |= {
             "balanced_accuracy": float(mean_ratio(true_positives, support)),
-            **f1_figures(true_positives, predictions, support),
+            **f1_figures(true_positives, predictions, support, skips_the_absent=True),
             "baseline": {"accuracy": float(shares.max()), "log_loss": float(torch.special.entr(shares).sum())},
             **_confusion(target, predicted, weight, len(support)),
         }
@@ -113,6 +127,11 @@ class ClassMetrics(HeadMetrics):
 
     def _add_the_positive_class(self, evaluation: Evaluation, sample: Outcomes) -> None:
         figures, positive = evaluation.figures, self._positive_index()
+        if positive == 0:  # the bins are those of class 1
+            bins = {name: values[::-1] for name, values in figures["reliability"].items()}
+            figures["reliability"] = bins | {
+                name: [1 - one for one in bins[name]] for name in ("confidence", "frequency")
+            }
         figures |= {name: figures["per_class"][name][positive] for name in ("precision", "recall")}
         if (cuts := self._cuts(sample, positive)).has_both_outcomes:
             figures |= {"roc_auc": float(cuts.roc_auc()), "average_precision": float(cuts.average_precision())}
@@ -123,12 +142,12 @@ class ClassMetrics(HeadMetrics):
         first, second = self.strata
         return int(second <= first) if self._positive is None else self._positive
 
-    def _cuts_of_each_class(self, sample: Outcomes) -> Iterator[Cuts]:
+    def _cuts_of_each_class(self, sample: Outcomes) -> Iterator[ThresholdCurve]:
         return (self._cuts(sample, index) for index in range(self._sampled_classes))
 
     @staticmethod
-    def _cuts(sample: Outcomes, index: int) -> Cuts:
-        return Cuts.of(sample.details[:, 2 + index], sample.details[:, 0] == index, sample.weight)
+    def _cuts(sample: Outcomes, index: int) -> ThresholdCurve:
+        return ThresholdCurve.of(sample.details[:, 2 + index], sample.details[:, 0] == index, sample.weight)
 
 
 def _merged(cells: Tensor) -> Tensor:

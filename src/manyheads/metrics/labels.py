@@ -17,14 +17,14 @@ from manyheads.metrics.base import (
     row_weights,
     thinned,
 )
-from manyheads.ranking import Cuts
+from manyheads.ranking import ThresholdCurve
 from manyheads.scored import LARGEST_LOG_LOSS
 
 MOST_CURVES = 30
 
 
 class LabelMetrics(HeadMetrics):
-    """A row is right if all its labels are. The sample holds its K probabilities, and K cells of the `matrices`."""
+    """A row is right if all its labels are. The sample holds its K log-odds, and K cells of the `matrices`."""
 
     matrices: Tensor  # (K, 2, 2): true 0 and 1 in rows, predicted in columns
 
@@ -32,7 +32,14 @@ class LabelMetrics(HeadMetrics):
         super().__init__(num_classes, is_shared, num_classes)
         self.add_state("matrices", torch.zeros(num_classes, 2, 2, dtype=torch.float64), dist_reduce_fx="sum")
 
-    def update(self, predictor: Predictor, scores: Tensor, target: Tensor, weight: Tensor | None = None) -> None:
+    def update(
+        self,
+        predictor: Predictor,
+        scores: Tensor,
+        target: Tensor,
+        weight: Tensor | None = None,
+        groups: Tensor | None = None,
+    ) -> None:
         """A negative target is unknown, and counts for nothing."""
         target, weight = target.float(), row_weights(scores, weight)
         known, actual = target >= 0, (target > 0.5).long().masked_fill(target < 0, -1)
@@ -46,10 +53,15 @@ class LabelMetrics(HeadMetrics):
         worst = error.masked_fill(~wrong, -1).max(1)
         answer = predicted.gather(1, worst.indices[:, None])[:, 0]
         log_losses = predictor.log_losses(scores, target).clamp(max=LARGEST_LOG_LOSS).sum(1)
-        details = torch.cat([probs, cells], 1)
+        details = torch.cat([predictor.log_odds(scores), cells], 1)
         outcomes = Outcomes(weight, ~wrong.any(1), predictor.confidence(scores), log_losses, details)
         self._add(
-            predictor, outcomes, error.square().sum(1), [worst.indices, answer, worst.values], torch.zeros_like(answer)
+            predictor,
+            outcomes,
+            error.square().sum(1),
+            [worst.indices, answer, worst.values],
+            torch.zeros_like(answer),
+            groups,
         )
 
     def compute(self) -> Evaluation:
@@ -65,7 +77,7 @@ class LabelMetrics(HeadMetrics):
             "balanced_accuracy": float((matrices.diagonal(dim1=1, dim2=2) / matrices.sum(2)).nanmean(1).nanmean()),
             "micro_f1": float((2 * true_positives.sum() / (predictions + support).sum()).nan_to_num(0)),
             "mean_average_precision": sum(precisions.values()) / max(1, len(precisions)),
-            **f1_figures(true_positives, predictions, support),
+            **f1_figures(true_positives, predictions, support, skips_the_absent=False),
             "baseline": {"log_loss": float(torch.special.entr(shares).nansum())},
             "confusion_matrix": as_counts(matrices),
         }
@@ -79,16 +91,16 @@ class LabelMetrics(HeadMetrics):
         found, named = 2 * (cells == 3).char(), (cells > 0).char() + (cells == 3).char()
         if named.any():
             yield Term("micro_f1", (weight @ found.sum(1).double()) / (weight @ named.sum(1).double()), rows)
-        for index in (used := named.any(0).nonzero()[:, 0]):
+        for index in named.any(0).nonzero()[:, 0]:
             f1 = (weight @ found[:, index].double()) / (weight @ named[:, index].double())
-            yield Term("macro_f1", f1 / len(used), rows)
+            yield Term("macro_f1", f1 / self.num_classes, rows)
         for label in (present := self._present(sample)):
             yield Term("mean_average_precision", self._cuts(sample, label).average_precision() / len(present), rows)
 
     def _present(self, sample: Outcomes) -> list[int]:
         return (sample.details[:, self.num_classes :] >= 2).any(0).nonzero()[:, 0].tolist()
 
-    def _cuts(self, sample: Outcomes, label: int) -> Cuts:
+    def _cuts(self, sample: Outcomes, label: int) -> ThresholdCurve:
         probs, cells = sample.details[:, label], sample.details[:, self.num_classes + label]
         known = cells >= 0
-        return Cuts.of(probs[known], cells[known] >= 2, sample.weight[known])
+        return ThresholdCurve.of(probs[known], cells[known] >= 2, sample.weight[known])

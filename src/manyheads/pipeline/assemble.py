@@ -12,8 +12,9 @@ from manyheads.backbones import BACKBONES
 from manyheads.data.dataset import Split
 from manyheads.data.splits import Splits
 from manyheads.errors import InputError, cause_of
-from manyheads.heads import Head
+from manyheads.heads import CosineHead, Head
 from manyheads.heads.linear import why_not_plain
+from manyheads.keys import spelled
 from manyheads.losses.targets import LossOptions
 from manyheads.losses.tasks import Task
 from manyheads.model import Model
@@ -25,6 +26,7 @@ from manyheads.preprocessing.inputs import ArrayInputs, Inputs, PixelInputs, Tok
 from manyheads.solver.targets import prior_weights
 
 MAX_WEIGHTS = 2**27
+_FEWEST_IN_AN_EMBEDDING = 16
 
 
 def build_model(settings: TrainSettings, classes: list[Any], splits: Splits, inputs: Inputs) -> Model:
@@ -65,8 +67,21 @@ def build_model(settings: TrainSettings, classes: list[Any], splits: Splits, inp
         if backbone is None and why_not_plain(head) is None:  # there is then no symmetry to break
             for parameter in (head.weight, head.bias) if head.bias is not None else (head.weight,):
                 nn.init.zeros_(parameter)
+    has_amounts = any(term.kind == "number" for term in getattr(inputs, "columns", []))
+    if isinstance(head, CosineHead) and backbone is None and (has_amounts or width < _FEWEST_IN_AN_EMBEDDING):
+        raise InputError(
+            "a cosine head sees only the direction of a row, and these rows are no embeddings. "
+            f"Give it a backbone, as {spelled('backbone', 'mlp')}, or use {spelled('method', 'softmax')}."
+        )
     positive = positive_class(settings, head, classes, splits.train)
     return Model(head, classes, backbone=backbone, inputs=inputs, positive=positive)
+
+
+def with_width(head: Head, width: int) -> Head:
+    """An unfitted copy for so many features."""
+    wider = copy.deepcopy(head)
+    wider.in_features, wider.weight = width, nn.Parameter(head.weight.new_zeros(head.out_features, width))
+    return wider
 
 
 def loss_options(settings: TrainSettings, model: Model, train: Split) -> LossOptions:

@@ -8,25 +8,27 @@ from manyheads.data.classes import places_among
 from manyheads.data.dataset import Split
 from manyheads.data.splits import Splits
 from manyheads.decisions.demands import Evidence, confidence_for_accuracy, threshold_for_precision, threshold_for_recall
-from manyheads.decisions.temperature import calibrate_scored
+from manyheads.decisions.temperature import at_predicted_shares, calibrate_scored
 from manyheads.decisions.thresholds import tune_thresholds_scored
-from manyheads.errors import DataWarning, InputError, listed, warn
-from manyheads.heads import Head
-from manyheads.model import Model
+from manyheads.errors import DataWarning, InputError, collected_warnings, listed, warn
+from manyheads.heads import Head, MultiLabelHead
+from manyheads.losses.protocol import is_solvable
+from manyheads.model import Model, usual_positive
 from manyheads.pipeline.result import HeldOut
 from manyheads.pipeline.settings import TrainSettings
 from manyheads.scored import Scored
+from manyheads.solver.fit import fit
 
 _DEMANDS = ("min_precision", "min_recall", "min_accuracy")
+_LEAST_SLOPE = 0.05
 
 
 def positive_class(settings: TrainSettings, head: Head, classes: list[Any], train: Split) -> Any:
-    """Of two: the one that is named, or else the one with less weight in training. None for any other model."""
+    """Of two: the one that is named, or else the usual one. None for any other model."""
     if len(classes) == 2 and not head.multilabel:
         if settings.positive is not None:
             return classes[class_indices([settings.positive], classes, "positive")[0]]
-        first, second = train.target.bincount(train.weight, 2)
-        return classes[int(second <= first)]
+        return classes[usual_positive(classes, train.target.bincount(train.weight, 2))]
     keys = ["positive", "min_precision", "min_recall", *([] if head.multilabel else ["threshold"])]
     if key := next((key for key in keys if getattr(settings, key) is not None), None):
         kind = "labels" if head.multilabel else "classes"
@@ -59,14 +61,34 @@ def decide(model: Model, val: HeldOut | None, was_refitted: bool, settings: Trai
     """Each step reads the probabilities and the predictions that those before it give."""
     head = model.head
     if val and settings.calibrate:
-        calibrate_scored(head, val.scored, near_one=True)
+        scored = val.scored if val.split.times is None else at_predicted_shares(head, val.scored)
+        calibrate_scored(head, scored, needs_evidence=True, groups=val.split.units)
     if settings.threshold is not None:
         model.threshold = settings.threshold
     elif val and head.multilabel and settings.tune_thresholds:
-        tune_thresholds_scored(head, val.scored)
+        tune_thresholds_scored(head, val.scored, needs_evidence=True, groups=val.split.units)
     if val and any(getattr(settings, key) is not None for key in _DEMANDS):
         scorings = [val.scored, _scored_by(model, val)] if was_refitted else [val.scored]
         _meet_demands(model, Evidence(scorings, val.split.weight), settings)
+
+
+def recentred(head: Head, held_out: Scored) -> Scored:
+    """A loss such as the asymmetric one moves all logits up, which no temperature undoes. So Platt's line is fitted
+    through them, and its offset goes into the bias. Returns the rows with the scores that they then have."""
+    first = next(iter(held_out))
+    if not head.multilabel or head.bias is None or is_solvable(head.task(first.target, (len(first.rows),)).loss):
+        return held_out
+    blocks, line, priors = list(held_out), MultiLabelHead(1, 1), head.priors
+    scores, target = (torch.cat([getattr(one, name).cpu() for one in blocks]) for name in ("scores", "target"))
+    weight = torch.cat([one.weight.cpu() for one in blocks])[:, None] * (target >= 0)
+    with collected_warnings():
+        options: Any = {"l2": 1 / target.numel(), "sample_weight": weight.flatten(), "distributed": False}
+        found = fit(line, scores.reshape(-1, 1), target.clamp(min=0).reshape(-1, 1), **options)
+    offset = float(found.bias / found.weight) if found.weight > _LEAST_SLOPE else 0.0
+    with torch.no_grad():
+        head.bias.add_(offset)
+    head.record_fitted(priors=priors)
+    return [block._replace(scores=block.scores + offset) for block in blocks]
 
 
 def _scored_by(model: Model, val: HeldOut) -> Scored:

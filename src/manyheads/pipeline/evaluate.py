@@ -22,7 +22,7 @@ from manyheads.pipeline.encoders import reporting
 from manyheads.pipeline.measure import Measurement, description_of
 from manyheads.pipeline.result import Result
 from manyheads.pipeline.settings import EvaluateSettings
-from manyheads.pipeline.verdict import shortfall
+from manyheads.pipeline.verdict import verdict
 from manyheads.preprocessing.drift import Profile
 from manyheads.preprocessing.schema import Schema
 from manyheads.progress import Reporter
@@ -42,7 +42,7 @@ def evaluate_model(
             evaluation.add(rows, encode)
             report(f"Measured {evaluation.measurement.rows:,} rows")
         evaluation.check(name)
-    return evaluation.result(Path(name).name, roles.usual_weight, warnings)
+    return evaluation.result(Path(name).name, roles.usual["weight"], warnings)
 
 
 def _roles(model: Model, settings: EvaluateSettings) -> Roles:
@@ -51,13 +51,15 @@ def _roles(model: Model, settings: EvaluateSettings) -> Roles:
     if target is None and isinstance(model.inputs, Schema):
         raise InputError("this model does not know the name of its label column; give it as target.")
     target = target[0] if target is layout.targets and len(target) == 1 else target
-    given = {"target": target} | ({} if settings.weight is None else {"weight": settings.weight})
+    given = {"target": target} | {
+        role: one for role in ("weight", "group") if (one := getattr(settings, role)) is not None
+    }
     return Roles(
         given,
         model.head.multilabel,
         classes=model.classes,
         tag_separator=layout.tag_separator,
-        usual_weight=layout.weight,
+        usual={"weight": layout.weight, "group": layout.group},
     )
 
 
@@ -68,6 +70,7 @@ class _Evaluation:
     def __init__(self, model: Model, write: Callable[[Any], None] | None) -> None:
         self._model, self._write, self.measurement = model, write, Measurement(model)
         self._unknown: Counter[str] = Counter()
+        self._groups: dict[Any, int] = {}
         self._profile: Profile | None = None
         self._notes: list[str] = []
         self._unlabelled = self._known_labels = 0
@@ -81,6 +84,9 @@ class _Evaluation:
         if rows.array is not None and rows.kept is not None:
             features = features.subset(torch.from_numpy(rows.kept))
         split = Split(features, self._target(rows.labels, len(features)), rows.weight)  # type: ignore[arg-type]
+        if rows.groups is not None:  # a row with none is alone
+            names = (object() if name is None else name for name in rows.groups.to_pylist())
+            split.groups = torch.tensor([self._groups.setdefault(name, len(self._groups)) for name in names])
         counted = torch.arange(len(split)) if split.weight is None else split.weight.nonzero()[:, 0]
         self._is_weighted = split.weight is not None
         if getattr(self._model.inputs, "profile", None):
@@ -127,7 +133,7 @@ class _Evaluation:
             "test": figures,
             "warnings": list(map(str, warnings)),
         }
-        return Result(model, metrics | {"verdict": shortfall(figures, metrics)}, warnings, evaluation, mistakes)
+        return Result(model, metrics | {"verdict": verdict(figures, metrics)}, warnings, evaluation, mistakes)
 
     def _classes(self) -> list[Any]:
         return self._model.classes if self._model.head.multilabel else [*self._model.classes, *self._unknown]

@@ -73,11 +73,11 @@ class Measurement:
     def add(self, split: Split, origins: Table, blocks: Iterable[tuple[Tensor, Tensor]], names: Any) -> Predictions:
         """`blocks` are some rows of the split, with their raw scores. `names` may go on past the model's classes."""
         columns: dict[str, np.ndarray] = {}
-        count, device = 0, self._metrics.device
+        count, device, units = 0, self._metrics.device, split.units
         for rows, raw in blocks:
             rows, scores = rows.cpu(), upcast(raw).to(device)
             target, weight = split.target[rows].to(device), None if split.weight is None else split.weight[rows]
-            self._metrics.update(self._predictor, scores, target, weight)
+            self._metrics.update(self._predictor, scores, target, weight, None if units is None else units[rows])
             # Into whole columns, since small arrays that outlived their block would fragment the heap.
             for name, part in (self._answers(scores, target, weight) | {"rows": rows.numpy()}).items():
                 if name not in columns:

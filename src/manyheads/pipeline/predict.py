@@ -5,10 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from manyheads.data.rows import Roles, read_rows
 from manyheads.errors import InputError
+from manyheads.explanation import Explainer
 from manyheads.heads.predictor import Predictor
 from manyheads.io.formats import existing_file
 from manyheads.io.options import ParseOptions
@@ -16,13 +18,14 @@ from manyheads.io.output import named, table_writer
 from manyheads.io.table import loosely
 from manyheads.io.tables import read_batches
 from manyheads.keys import names_in
+from manyheads.matrix import Matrix
 from manyheads.model import Model
 from manyheads.pipeline.devices import chosen_device
 from manyheads.pipeline.encoders import reporting
 from manyheads.pipeline.settings import PredictSettings
 from manyheads.progress import Reporter
 
-_OWN_NAME = re.compile(r"prediction(_set)?|unsure|top\d+_(class|probability)")
+_OWN_NAME = re.compile(r"prediction(_set)?|unsure|top\d+_(class|probability)|reason\d+_(column|share)")
 MOST_PROBABILITY_COLUMNS, DEFAULT_TOP_K = 1_000, 5
 
 
@@ -45,12 +48,17 @@ def predict_file(model: Model, settings: PredictSettings, report: Reporter) -> l
     top_k = settings.top_k or (DEFAULT_TOP_K if len(model.classes) > MOST_PROBABILITY_COLUMNS else 0)
     predictor = model.predictor(settings.threshold)
 
+    explainer = Explainer(model) if settings.reasons else None
+
     count, names = 0, pa.array(model.classes)
     with table_writer(output) as write, reporting(model, report), inputs.encoding() as encode:
         for rows in read_rows({str(source): source}, Roles(ids=ids), settings, inputs):
             features, id_columns = encode(rows.table if rows.array is None else rows.array), rows.table.columns(carried)
             for block, scores in model.encoded_scoring(features).blocks(first_row=count) if len(features) else ():
                 columns = _predictions(predictor, names, scores, min(top_k, len(model.classes)))
+                if explainer and settings.reasons:
+                    shares = explainer.shares(Matrix(features.take(block)))[:, :-1]
+                    columns |= _reasons(shares, pa.array(explainer.names), settings.reasons)
                 own = {
                     f"{one.name} (input)" if one.name in columns else one.name: one.cells[block] for one in id_columns
                 }
@@ -86,4 +94,12 @@ def _predictions(predictor: Predictor, names: Any, scores: Any, top_k: int) -> d
     for place in range(top_k):
         columns[f"top{place + 1}_class"] = names.take(indices[place])
         columns[f"top{place + 1}_probability"] = probs[place]
+    return columns
+
+
+def _reasons(shares: np.ndarray, names: Any, count: int) -> dict[str, Any]:
+    columns = {}
+    for rank, places in enumerate(np.argsort(-np.abs(shares), kind="stable").T[:count], 1):
+        columns[f"reason{rank}_column"] = names.take(places)
+        columns[f"reason{rank}_share"] = shares[np.arange(len(shares)), places].astype(np.float32)
     return columns

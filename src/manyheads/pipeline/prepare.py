@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+from torch import Tensor
 
 from manyheads.data.checks import warn_of_a_sorted_file
 from manyheads.data.dataset import Dataset, Split
 from manyheads.data.duplicates import row_hashes
 from manyheads.data.splits import Splits, draw_folds, make_splits
 from manyheads.decisions.conformal import check_enough_rows, rows_needed
-from manyheads.errors import InputError
+from manyheads.errors import InputError, collected_warnings
 from manyheads.io.cells import text_of
 from manyheads.io.table import Source, Table
 from manyheads.keys import spelled
-from manyheads.matrix import Matrix, stacked
+from manyheads.matrix import Matrix, select_columns, side_by_side, stacked
 from manyheads.pipeline.assemble import head_class
 from manyheads.pipeline.devices import chosen_device
 from manyheads.pipeline.encoders import Encoders
@@ -25,7 +26,11 @@ from manyheads.pipeline.nodes import build
 from manyheads.pipeline.read import Read, read_files
 from manyheads.pipeline.settings import FileSettings, TrainSettings
 from manyheads.pipeline.tables import TrainingTable, Understood
-from manyheads.preprocessing.inputs import ArrayInputs, Inputs
+from manyheads.preprocessing.inputs import ArrayInputs, Inputs, differ_in_scale
+from manyheads.preprocessing.schema import Schema
+from manyheads.preprocessing.terms import Term
+from manyheads.preprocessing.vectors import Vector
+from manyheads.preprocessing.words import Words
 from manyheads.progress import Reporter
 
 _CONFORMAL_SHARE, _CONFORMAL_ROWS = 0.15, 10_000
@@ -42,6 +47,31 @@ class Data:
     checksums: dict[str, str]
     outcomes: dict[str, str] = field(default_factory=dict)  # what became of each column of a table
     identifiers: list[str] = field(default_factory=list)  # the columns of text that were left out
+    tables: dict[str, list[Table]] = field(default_factory=dict)  # the rows of each split, file by file
+
+    def values(self, name: str, rows: Tensor) -> Tensor:
+        """Of the schema's sources, in some rows of a split, given in rising order."""
+        assert isinstance(self.inputs, Schema)
+        parts, start = [], 0
+        for table in self.tables[name]:
+            own = rows[(start <= rows) & (rows < start + len(table))] - start
+            parts += [self.inputs.values(table.subset(own.numpy()))] if len(own) else []
+            start += len(table)
+        return torch.from_numpy(np.concatenate(parts))
+
+    def use_terms(self, terms: list[Term]) -> None:
+        """Encode all splits anew. Texts, images and vectors come last, and keep the features that they have."""
+        schema = self.inputs
+        assert isinstance(schema, Schema)
+        plain = [term for term in terms if not isinstance(term, Vector | Words)]
+        kept = [np.arange(span.start, span.stop) for term, span in schema.spans() if isinstance(term, Vector | Words)]
+        for name, split in self.splits.parts.items():
+            rest = [select_columns(split.features.take(), torch.from_numpy(np.concatenate(kept)))] if kept else []
+            split.features = None  # so that the old and the new are never held together
+            with collected_warnings():  # which were given the first time
+                features = _encoded(replace(schema, columns=plain), self.tables[name], name)
+            split.features = Matrix(side_by_side([features.table, *rest])) if rest else features
+        self.inputs = replace(schema, columns=terms).with_profile(self.splits.train.features)
 
     def origins_of(self, name: str, split: Split) -> tuple[Table, np.ndarray]:
         """Of the rows of a split, with their places among all that were given."""
@@ -74,6 +104,10 @@ def prepare(settings: TrainSettings, report: Reporter) -> Data:
         else:
             data.inputs = dataset.inputs or _as_they_are(splits.train.features)
             encoders.check_used({}, {})
+            network = settings.backbone.network
+            is_ours = network is None or str(network["_target_"]).startswith("manyheads.")
+            if is_file and settings.fit.kind == "sgd" and is_ours and differ_in_scale(splits.train.features):
+                _standardise(data)
     if is_file and dataset.test and (seen := _count_test_rows_seen(data.splits)):
         data.notes.append(f"{seen:,} of the {len(dataset.test):,} test rows also occur in the training data.")
     if splits.train.times is not None:
@@ -116,14 +150,19 @@ def _encode(data: Data, table: TrainingTable, whole: Split, encoders: Encoders) 
         warn_of_a_sorted_file(whole.features, whole.target.numpy(), schema.names)
     encoded: dict[str, Any] = {}
     for name, split in data.splits.parts.items():
-        parts = []
-        for rows in table.files.get(name, [split.features]):  # each file has its own dialect
-            with schema.encoding(is_training=name == "train") as encode:
-                parts.append(encode(rows))
-        encoded[name] = replace(split, features=parts[0] if len(parts) == 1 else stacked(parts))
+        data.tables[name] = table.files.get(name, [split.features])
+        encoded[name] = replace(split, features=_encoded(schema, data.tables[name], name))
     data.splits = replace(data.splits, **encoded)
     data.inputs, data.identifiers = schema.with_profile(data.splits.train.features), understood.identifiers
     return understood
+
+
+def _encoded(schema: Schema, tables: list[Table], name: str) -> Matrix:
+    parts = []
+    for rows in tables:  # each file has its own dialect
+        with schema.encoding(is_training=name == "train") as encode:
+            parts.append(encode(rows))
+    return parts[0] if len(parts) == 1 else stacked(parts)
 
 
 def _as_they_are(features: Matrix) -> ArrayInputs:
@@ -131,6 +170,14 @@ def _as_they_are(features: Matrix) -> ArrayInputs:
     if features.row_shape:
         return ArrayInputs(None, row_shape=list(features.row_shape), are_indices=are_indices)
     return ArrayInputs(features.width, are_indices=are_indices)
+
+
+def _standardise(data: Data) -> None:
+    deviation, mean = torch.std_mean(data.splits.train.features.take().double(), 0)
+    data.inputs = ArrayInputs(len(mean), mean=mean.tolist(), scale=deviation.where(deviation > 0, 1).tolist())
+    for split in data.splits.parts.values():
+        split.features = data.inputs.encode(split.features.take())
+    data.notes.append("The columns differ in scale, so they are standardised.")
 
 
 def _count_test_rows_seen(splits: Splits) -> int:

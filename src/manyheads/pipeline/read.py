@@ -15,7 +15,7 @@ import torch
 from manyheads.data.checks import refuse_a_measurement, refuse_rows_that_are_no_data
 from manyheads.data.classes import places_of, unite
 from manyheads.data.dataset import Dataset, Split
-from manyheads.data.duplicates import connected, equal_rows
+from manyheads.data.duplicates import Repeats, connected, equal_rows
 from manyheads.data.rows import Roles, Rows, as_input, family_of, read_rows
 from manyheads.errors import InputError, listed
 from manyheads.io.arrays import from_first_index
@@ -35,6 +35,7 @@ _TEXT = "text"  # the column of texts that were given alone
 _FOR_TABLES = ("columns", "drop", "categorical", "text", "id")
 # Each table keeps its options, which must not keep the rows alive.
 _NO_ROWS: dict[str, Any] = dict.fromkeys(("path", "val_path", "test_path"))
+_MOST_COUNTED_ROWS = 200_000
 Given = dict[str, dict[str, Any]]  # for each split, its files or rows in memory, by what messages call them
 
 
@@ -69,7 +70,8 @@ def read_files(settings: FileSettings, multilabel: bool) -> Read:
         features = _matrices(files)
     splits = {split: _split(features[split], own, classes) for split, own in files.items()}
     if splits["train"].times is None:
-        _keep_together(splits["train"], table.duplicates() if table else [equal_rows(splits["train"].features)], notes)
+        repeats = table.duplicates() if table else [equal_rows(splits["train"].features)]
+        splits["train"] = _with_repeats_settled(splits["train"], list(filter(None, repeats)), notes)
 
     first, *others = (Path(name).name for name in given["train"])
     name = " and ".join([first, *others]) if len(others) < 2 else f"{first} and {len(others)} more"
@@ -98,7 +100,7 @@ def _with_bare_texts_as_tables(settings: FileSettings) -> FileSettings:
 
 def _given(settings: FileSettings) -> Given:
     if settings.path is None:
-        raise InputError(f"there is nothing to read; give {settings.key('path')}.")
+        raise InputError(f"there is nothing to read: this run needs {settings.key('path')}.")
     given: Given = {}
     for split, rows in {"train": settings.path, "val": settings.val_path, "test": settings.test_path}.items():
         are_several = isinstance(rows, list | tuple) and all(
@@ -158,7 +160,7 @@ def _labelled_files(given: Given, settings: FileSettings, multilabel: bool) -> d
             classes=training.labels.names,
             tag_separator=next(iter(separators), None),
             usual_separator=training.table.source.separator,
-            usual_weight=next(iter(training.names.get("weight", [])), None),
+            usual={role: next(iter(training.names.get(role, [])), None) for role in ("weight", "group")},
         )
         files[split] = _read_each(given[split], own, settings)
     return {split: files[split] for split in given}
@@ -234,20 +236,29 @@ def _split(features: Any, files: list[Rows], classes: list[Any]) -> Split:
         one.labels.target(len(one.table), places_of(one.labels, classes), len(classes)) for one in files if one.labels
     ]
     groups = None
-    if files[0].groups is not None:
+    if all(rows.groups is not None for rows in files):
         codes = pa.concat_arrays([rows.groups for rows in files]).dictionary_encode().indices.fill_null(-1).to_numpy()
         groups = np.where(codes < 0, len(codes) + np.arange(len(codes)), codes)  # a row with none is alone
     weight, times = joined([rows.weight for rows in files]), joined([rows.times for rows in files])
     return Split(features, torch.cat(targets), weight, groups, times=times)  # type: ignore[arg-type]
 
 
-def _keep_together(train: Split, duplicates: list[np.ndarray | None], notes: list[str]) -> None:
-    if not (partitions := [keys for keys in duplicates if keys is not None]):
-        return
-    groups = connected(partitions)
+def _with_repeats_settled(train: Split, found: list[Repeats], notes: list[str]) -> Split:
+    """Duplicates become groups. Rows that repeat by nature, and are listed once with their count, are spread out:
+    to hold out such a row whole would be to hold out all that there is of its kind."""
+    partitions = [keys for keys, are_by_nature in found if not are_by_nature]
+    groups = connected(partitions) if partitions else np.arange(len(train))
     if repeats := len(groups) - groups.max() - 1:
         train.groups = torch.from_numpy(groups if train.groups is None else connected([groups, train.groups.numpy()]))
         notes.append(f"{repeats:,} rows are duplicates of others. Duplicates stay on one side of every split.")
+    counts = train.weight
+    if counts is None or (counts % 1).any() or train.groups is not None or not (found and found[0].are_by_nature):
+        return train
+    if len(torch.column_stack([torch.from_numpy(found[0].keys), train.target.long()]).unique(dim=0)) < len(train):
+        return train
+    notes.append("Each different row stands once, so its weight is taken as a count, and shared among the splits.")
+    parts = (counts * min(1, _MOST_COUNTED_ROWS / float(counts.sum()))).ceil()
+    return replace(train, weight=counts / parts).subset(torch.arange(len(train)).repeat_interleave(parts.long()))
 
 
 def _checksums(given: Given, settings: FileSettings) -> dict[str, str]:

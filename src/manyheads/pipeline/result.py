@@ -36,6 +36,7 @@ class Fitted:
     details: dict[str, Any]  # for metrics.json
     # Rows scored by a fit that did not see them: of the validation split if there is one, else of the training split.
     held_out: Scored | None
+    l1: float = 0.0
 
 
 class HeldOut(NamedTuple):

@@ -17,6 +17,7 @@ Device = Literal["auto", "cpu", "cuda"]
 NODE = Rule("a _target_ with its arguments")
 SEED = Rule("a whole number from 0 to 4294967295", lambda seed: 0 <= seed < 2**32)
 PENALTY = Rule("auto, or a number that is 0 or more", lambda l2: 0 <= l2 < math.inf)
+AUTO_COUNT = Rule("auto, or a whole number from 0", lambda count: count >= 0)
 FOLDS = Rule("a whole number from 2 to 100", lambda count: 2 <= count <= 100)
 DEMAND = Rule("a share above 0, up to 1", lambda share: 0 < share <= 1)
 OPEN_SHARE = Rule("a share above 0 and below 1", lambda share: 0 < share < 1)
@@ -133,12 +134,15 @@ class TrainSettings(Keys):
     trainer: TrainerSettings
     encoder: str | None = key(None, "of texts or images: a Hugging Face name, or a folder", TEXT)
     l2: float | Literal["auto"] = key("auto", "auto is chosen by validation, or under fit=sgd is 1e-5", PENALTY)
+    l1: float | Literal["auto"] = key(0.0, "sets weights to exactly 0. Under auto, an l2 of auto is 0", PENALTY)
+    curves: bool | Literal["auto"] = key("auto", "let a table's numbers bend; auto does so where it clearly gains")
+    pairs: int | Literal["auto"] = key("auto", "how many pairs of a table's columns act together", AUTO_COUNT)
     class_weight: Any = key(None, "balanced weighs all classes alike; '{a: 5, b: 2}' weighs them by name")
     folds: int | None = key(None, "cross-validate in so many folds, however many rows there are", FOLDS)
     label_smoothing: float = key(0.0, "the share of each target that is spread evenly", SHARE)
     calibrate: bool = key(True, "fit a temperature on the validation scores")
     tune_thresholds: bool = key(True, "for method=multilabel: give each label its best F1 threshold")
-    positive: Any = key(None, "of two classes, the one to find; by default the rarer", TEXT)
+    positive: Any = key(None, "of two classes, the one to find; by default true, 1 or yes, or else the rarer", TEXT)
     threshold: float | None = key(None, "predict that class, or each label, above this probability", SHARE)
     min_precision: float | None = key(
         None, "or choose the threshold that gives this precision on held-out rows", DEMAND
@@ -157,6 +161,9 @@ class TrainSettings(Keys):
         super().__post_init__()
         if self.backbone.network and self.fit.kind != "sgd":
             raise InputError(f"fit={self.fit.kind} solves a head alone; with a backbone, use fit=sgd.")
+        for name in ("l1", "curves", "pairs"):
+            if self.fit.kind != "exact" and getattr(self, name) not in (0, self.defaults()[name]):
+                raise InputError(f"{name} is for fit=exact; leave it out under fit={self.fit.kind}.")
         if self.folds and isinstance(self.fit, FinetuneSettings):
             raise InputError("fit=finetune trains its encoder once, so it cannot cross-validate. Leave folds out.")
         if self.coverage_per_class and self.coverage is None:
@@ -230,6 +237,7 @@ class PredictSettings(ParseOptions):
     threshold: float | None = key(
         None, "for the positive one of two classes, or all labels, in place of the saved one", SHARE
     )
+    reasons: int | None = key(None, "write so many columns with the largest shares of each prediction", COUNT)
     device: Device = key("auto", "or cpu, or cuda")
     progress: bool = key(True, "tell on stderr how far long work is")
 
@@ -242,6 +250,7 @@ class EvaluateSettings(ParseOptions):
     input: Any = key(None, "a file of the kind that the model was trained on, with labels", TEXT)
     target: Any = key(None, "where the labels are, if not where they were in training", NAMES)
     weight: Any = key(None, "a column of row weights, if not that of training", TEXT)
+    group: Any = key(None, "a column of groups that the intervals respect, if not that of training", TEXT)
     out: str | None = key(None, "a new folder, for report.html, metrics.json and predictions.csv", TEXT)
     device: Device = key("auto", "or cpu, or cuda")
     progress: bool = key(True, "tell on stderr how far long work is")

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from manyheads.data.duplicates import equal_in_all_columns, row_hashes, sharing_content
+from manyheads.data.duplicates import Repeats, equal_in_all_columns, row_hashes, sharing_content
 from manyheads.data.roles import times_of
 from manyheads.data.rows import Rows
 from manyheads.errors import DataWarning, InputError, listed, warn
@@ -20,9 +20,18 @@ from manyheads.io.table import Column, Table
 from manyheads.keys import names_in
 from manyheads.matrix import Matrix
 from manyheads.pipeline.settings import FileSettings
-from manyheads.preprocessing.inference import EncoderFor, Reading, is_named_like_an_id, outcome_of, reading_of, terms_of
+from manyheads.preprocessing.inference import (
+    EncoderFor,
+    Reading,
+    durations_between,
+    is_named_like_an_id,
+    outcome_of,
+    reading_of,
+    terms_of,
+)
 from manyheads.preprocessing.schema import Schema
 from manyheads.preprocessing.vectors import Vector, image_hashes, vector_width
+from manyheads.preprocessing.words import Words
 
 
 class Understood(NamedTuple):
@@ -66,11 +75,12 @@ class TrainingTable:
             first.names.get("target", []),
             separator,
             next(iter(first.names.get("weight", [])), None),
+            group=next(iter(first.names.get("group", [])), None),
         )
         if self.time:
             self._warn_of_earlier_rows(max(rows.times.max() for rows in files["train"] if rows.times is not None))
 
-    def duplicates(self) -> list[np.ndarray | None]:
+    def duplicates(self) -> list[Repeats | None]:
         """Keys that rows share if they are equal in all that is used, or in one text, image or vector."""
         table, content = self.tables["train"], (Reading.TEXT, Reading.IMAGE, Reading.VECTOR)
         used = {name: reading for name, reading in self._readings.items() if not reading.is_left_out}
@@ -94,6 +104,8 @@ class TrainingTable:
             readings[column.name] = reading = reading_of(column, self._asked[column.name])
             terms += (own := terms_of(column, reading, encoder_for))
             outcomes[column.name] = outcome_of(column, reading, own)
+        terms += durations_between(training_rows.columns([term.name for term in terms if term.kind == "date"]))
+        terms.sort(key=lambda term: isinstance(term, Vector | Words))
         key = self._settings.key
         if not terms:
             reasons = listed([f"{name}: {outcome}" for name, outcome in outcomes.items()]) or "there is only the target"

@@ -13,12 +13,13 @@ from torch import Tensor
 from manyheads.data.splits import Splits
 from manyheads.decisions.conformal import conformalize_scored
 from manyheads.errors import InputError, collected_warnings
+from manyheads.explanation import Explainer, is_additive, owners_of
 from manyheads.heads import OneVsRestHead
 from manyheads.matrix import Matrix, as_dense
 from manyheads.metrics.plane import MOST_POINTS, Plane
 from manyheads.model import Model
 from manyheads.pipeline.assemble import backbone_arguments, build_model, first_rows, loss_options, why_not_copyable
-from manyheads.pipeline.decide import check_validation, decide
+from manyheads.pipeline.decide import check_validation, decide, recentred
 from manyheads.pipeline.devices import chosen_device
 from manyheads.pipeline.fits.exact import fit_exact
 from manyheads.pipeline.folder import RECORD, Record, check_same_data, write_json
@@ -29,11 +30,12 @@ from manyheads.pipeline.result import Fitted, HeldOut, RunContext, Trained
 from manyheads.pipeline.settings import TrainSettings
 from manyheads.pipeline.verdict import verdict
 from manyheads.preprocessing.drift import Profile
+from manyheads.preprocessing.inference import chosen_part
 from manyheads.preprocessing.inputs import TokenInputs
 from manyheads.preprocessing.schema import Schema
 
 _MOST_PARAMETERS_TO_COPY = 5_000_000
-MOST_DRAWN_CLASSES = 10
+MOST_DRAWN_CLASSES, _IMPORTANCE_ROWS = 10, 2000
 _TABLES = ("per_class", "confusion_matrix", "most_confused", "intervals")
 
 
@@ -61,10 +63,17 @@ def train_model(settings: TrainSettings, context: RunContext, record: Record, ea
             return None
 
         context.report("Calibrating and measuring")
+        if settings.calibrate and fitted.held_out:
+            fitted.held_out = recentred(model.head, fitted.held_out)
         held_out, metrics = _held_out(model.eval(), data, fitted), _facts(data, fitted, settings)
+        metrics |= {"kept_columns": _kept_columns(model)} if fitted.l1 else {}
         metrics |= _calibrate(model, held_out, data.splits.val is None, settings)
         if data.splits.test and isinstance(model.inputs, Schema):
             metrics["test"] = {"moved_columns": model.inputs.drifted_columns(Profile.of(data.splits.test.features))}
+        if isinstance(model.inputs, Schema) and is_additive(model):
+            some = torch.arange(0, len(data.splits.train), 1 + len(data.splits.train) // _IMPORTANCE_ROWS)
+            importance = Explainer(model).importance(data.splits.train.features.subset(some))
+            model.inputs = replace(model.inputs, importance=importance)
         held_out = {name: rows.without_features(model) for name, rows in held_out.items()}
         result = Trained(model, metrics, warnings, sample=_sample(model, data), record=record, held_out=held_out)
         result = measured(result)
@@ -113,7 +122,7 @@ def _fit(model: Model, data: Data, settings: TrainSettings, context: RunContext,
     """Lightning is imported before the clock starts."""
     options = loss_options(settings, model, data.splits.train)
     if settings.fit.kind == "exact":
-        start, fitted = time.perf_counter(), fit_exact(model, data.splits, options, settings, context)
+        start, fitted = time.perf_counter(), fit_exact(model, data, options, settings, context)
     elif settings.fit.kind == "sgd":
         from manyheads.pipeline.fits.sgd import fit_sgd
 
@@ -160,12 +169,28 @@ def _facts(data: Data, fitted: Fitted, settings: TrainSettings) -> dict[str, Any
         "seed": settings.seed,
         "rows": {name: len(split) for name, split in parts.items()},
         "is_weighted": any(split.weight is not None for split in parts.values()),
+        "has_class_weights": settings.class_weight is not None,
         "l2": fitted.l2,
+        "l1": fitted.l1,
         "fit": fitted.details,
-        "columns": data.outcomes,
+        "columns": _outcomes(data),
         "identifiers": data.identifiers,
         "notes": data.notes,
     }
+
+
+def _outcomes(data: Data) -> dict[str, str]:
+    """What became of each column, now that the fit has chosen among the terms."""
+    outcomes = dict(data.outcomes)
+    for term in getattr(data.inputs, "columns", []):
+        if more := chosen_part(term):
+            outcomes[term.name] = f"{outcomes[term.name]}; {more}" if term.name in outcomes else more
+    return outcomes
+
+
+def _kept_columns(model: Model) -> list[str]:
+    owners = np.repeat(*owners_of(model.inputs, model.head.in_features))
+    return list(dict.fromkeys(owners[model.head.weight.any(0).cpu().numpy()].tolist()))
 
 
 def _sample(model: Model, data: Data) -> tuple[Tensor, Tensor] | None:

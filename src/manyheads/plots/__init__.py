@@ -10,20 +10,22 @@ import torch
 from matplotlib.axes import Axes
 
 from manyheads.errors import InputError
+from manyheads.explanation import Explainer
 from manyheads.heads.scoring import Scoring
 from manyheads.matrix import as_tensor
 from manyheads.metrics.base import thinned
 from manyheads.metrics.classes import LARGEST_MATRIX
 from manyheads.metrics.measure import measure
 from manyheads.metrics.plane import Plane
+from manyheads.plots.effects import EFFECT_SIZE, draw_effect, explained_names
 from manyheads.plots.measured import confusion_size, draw_confusion, draw_reliability, draw_roc
 from manyheads.plots.regions import REGIONS_SIZE, draw_regions
 from manyheads.plots.style import PALETTE, percent, short, styled
-from manyheads.ranking import Cuts
+from manyheads.ranking import ThresholdCurve
 from manyheads.sampling import entropy_bits, token_probs
 from manyheads.scored import held_out_rows
 
-__all__ = ["confusion_matrix", "decision_regions", "reliability", "roc", "temperatures"]
+__all__ = ["confusion_matrix", "decision_regions", "effect", "reliability", "roc", "temperatures"]
 
 _MOST_TOKENS = 10
 _SIZE = (4.4, 4.2)
@@ -78,7 +80,7 @@ def confusion_matrix(
         >>> axes = plots.confusion_matrix(mh.SoftmaxHead(16, 3), torch.randn(90, 16), torch.arange(90) % 3)
     """
     scoring = _scoring(model, features, target)
-    if (matrix := _measured(scoring).get("confusion_matrix")) is None:
+    if (matrix := _measured(model, scoring).get("confusion_matrix")) is None:
         raise InputError(
             f"a matrix is drawn for up to {LARGEST_MATRIX:,} classes; mh.evaluate lists the most confused."
         )
@@ -90,6 +92,7 @@ def confusion_matrix(
 
 def reliability(model: Any, features: Any, target: Any, *, ax: Axes | None = None) -> Axes:
     """How often the probabilities came true, against what they said, with the number of rows in each bin below.
+    They are those of the positive one of two classes, of every label, or else of the predicted class.
 
     Args:
         model, features, target, ax: As in `confusion_matrix`.
@@ -98,7 +101,7 @@ def reliability(model: Any, features: Any, target: Any, *, ax: Axes | None = Non
         >>> from manyheads import plots
         >>> axes = plots.reliability(mh.SoftmaxHead(16, 3), torch.randn(90, 16), torch.arange(90) % 3)
     """
-    figures = _measured(_scoring(model, features, target))
+    figures = _measured(model, _scoring(model, features, target))
     with _drawing(ax, _SIZE) as axes:
         draw_reliability(axes, {"Calibration": figures})
     return axes
@@ -123,18 +126,40 @@ def roc(model: Any, features: Any, target: Any, *, names: Sequence[Any] | None =
     else:
         rows = (target > 0.5).sum(0) if head.multilabel else target.bincount()
         shown = sorted(rows.argsort(descending=True, stable=True)[: len(PALETTE)].tolist())
-    # In float64, since sure rows would tie at a probability of 1.
-    probs = torch.cat([predictor.probabilities(block.scores.double())[:, shown] for block in blocks]).cpu()
+    log_odds = torch.cat([predictor.log_odds(block.scores)[:, shown] for block in blocks]).cpu()
     classes, curves = _names(model, scoring, names), []
-    for index, own in zip(shown, probs.T, strict=True):
+    for index, own in zip(shown, log_odds.T, strict=True):
         truth = target[:, index] if head.multilabel else (target == index).float()
-        cuts = Cuts.of(own, truth > 0.5, (truth >= 0).double())
+        cuts = ThresholdCurve.of(own, truth > 0.5, (truth >= 0).double())
         if cuts.has_both_outcomes:
             curves.append((classes[index], thinned(*cuts.roc_curve()), float(cuts.roc_auc())))
     if not curves:
         raise InputError("a ROC curve needs rows with a class and rows without it, and these are all alike.")
     with _drawing(ax, _SIZE) as axes:
         draw_roc(axes, curves)
+    return axes
+
+
+def effect(model: Any, column: str, *, ax: Axes | None = None) -> Axes:
+    """What a column of a table adds to the log-odds of the positive class, or else to each class's logit: a curve over
+    a number in its own units, and bars for the commonest categories or the strongest words.
+
+    Args:
+        model: A `Model` of a table.
+        column: Its name, as in `model.importance()`.
+        ax: Where to draw.
+
+    Example:
+        >>> from manyheads import plots
+        >>> table = {"age": [20.5, 30.5, 50.5, 60.5] * 20, "retired": ["no", "no", "no", "yes"] * 20}
+        >>> plots.effect(mh.train(table, target="retired").model, "age").get_xlabel()
+        'age'
+    """
+    if not hasattr(model, "inputs"):
+        raise InputError(f"model is a {type(model).__name__}; give an mh.Model of a table, such as run.model.")
+    found = Explainer(model).effect(column)
+    with _drawing(ax, EFFECT_SIZE) as axes:
+        draw_effect(axes, column, found, explained_names(model))
     return axes
 
 
@@ -198,8 +223,8 @@ def _scoring(model: Any, features: Any, target: Any) -> Scoring:
     return model.scoring(features, target)
 
 
-def _measured(scoring: Scoring) -> dict[str, Any]:
-    return measure(scoring.head, held_out_rows(scoring), None, None).figures
+def _measured(model: Any, scoring: Scoring) -> dict[str, Any]:
+    return measure(scoring.head, held_out_rows(scoring), None, getattr(model, "positive_index", 1)).figures
 
 
 def _names(model: Any, scoring: Scoring, names: Sequence[Any] | None) -> list[str]:

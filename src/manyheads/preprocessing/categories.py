@@ -7,13 +7,14 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
+import pyarrow as pa
 from scipy import sparse
 
 from manyheads.errors import InputError
 from manyheads.io.cells import distinct, folded, is_numeric, spellings, text_of
 from manyheads.io.header import is_number
 from manyheads.io.numbers import BOUND
-from manyheads.io.table import Column
+from manyheads.io.table import MISSING, Column, Source
 from manyheads.preprocessing.drift import Profile, drift_of_categories
 from manyheads.preprocessing.terms import Encoded, Finding, all_missing
 
@@ -65,6 +66,13 @@ class Categories:
         findings = [Finding(column, unknown, *unseen, is_new=True), all_missing(column, missing, "" in known)]
         return Encoded(one_hot(places, self.width), findings)
 
+    def places_of_spellings(self) -> dict[str, int]:
+        """What `encode` makes of the categories and of the words for missing, in their usual letter cases."""
+        cases = (str, str.lower, str.upper, str.title, str.capitalize)
+        cells = list({case(value): None for value in (*self.values, *MISSING, "NaN") for case in cases})
+        found = self.encode(Column(Source("the spellings"), self.name, pa.array(cells), np.arange(len(cells)))).features
+        return {cells[row]: int(place) for row, place in zip(*found.nonzero(), strict=True)}
+
     @cached_property
     def _places(self) -> dict[str, int]:
         by_folded = {folded(value): place for place, value in reversed(list(enumerate(self.values)))}
@@ -100,9 +108,6 @@ class Codes:
     @property
     def feature_names(self) -> list[str]:
         return [f"{self.name}={name}" for name in (*map("{:.16g}".format, self.values), *self.words)]
-
-    def drift(self, then: Profile, now: Profile) -> str | None:
-        return None  # its number tells
 
     def encode(self, column: Column) -> Encoded:
         assert column.quantities

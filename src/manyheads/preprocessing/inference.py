@@ -3,14 +3,16 @@ two ways, the fit is offered both."""
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from enum import Enum
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from manyheads.errors import listed
 from manyheads.io.cells import is_text, matches, spellings
-from manyheads.io.table import Column
+from manyheads.io.table import Column, Quantities
 from manyheads.preprocessing.categories import Categories, Codes
 from manyheads.preprocessing.quantities import Number, is_constant
 from manyheads.preprocessing.terms import Term
@@ -28,6 +30,7 @@ _NEARLY_ALL = 0.9
 _FEWEST_ROWS_OF_A_CODE = 5
 _MANY_ONE_OFFS = 0.1  # of the rows. As many new rows will be of no known category.
 _LONG_PHRASE, _MOST_PHRASES = 5, 50  # so long ones are texts even if they repeat, unless there are so few
+_MOST_PAIRED_DATES, _DAY_DIGITS = 5, 8
 _SAMPLE = 20_000  # different cells
 
 
@@ -84,11 +87,35 @@ def terms_of(column: Column, reading: Reading, encoder_for: EncoderFor) -> list[
     return [term for term in terms if term.width]
 
 
+def durations_between(dates: list[Column]) -> list[Number]:
+    """A trip's length is lost in the spread of its start and its end, so it is offered too."""
+    durations = []
+    for first, second in combinations(dates[:_MOST_PAIRED_DATES], 2):
+        assert first.quantities
+        assert second.quantities
+        days = second.quantities.values - first.quantities.values
+        if len(np.unique(days[~np.isnan(days)].round(_DAY_DIGITS))) > 1:
+            number = Number.learn(
+                f"{second.name} − {first.name}", Quantities("duration", days, np.zeros(0, dtype=bool))
+            )
+            durations.append(replace(number, between=[second.name, first.name]))
+    return durations
+
+
 def outcome_of(column: Column, reading: Reading, terms: list[Term]) -> str:
     """What became of the column, for the summary."""
     if not terms:
         return f"left out: {reading.value if reading.is_left_out else 'nothing in it repeats'}"
-    return "; ".join(_described(term, column) for term in terms)
+    return "; ".join(_described(term, column) for term in terms if not isinstance(term, Codes))
+
+
+def chosen_part(term: Term) -> str | None:
+    """What to say of a term that the fit may choose, or that is no column's own."""
+    if isinstance(term, Codes):
+        return f"also {term.width:,} categories"
+    if isinstance(term, Number):
+        return "days between the two" if term.between else None
+    return {"curve": "a curve", "pair": "the two together"}.get(term.kind)
 
 
 def is_named_like_an_id(name: str) -> bool:
@@ -148,8 +175,6 @@ def _described(term: Any, column: Column) -> str:
         missing = np.isnan(column.quantities.values).sum()
         filled = f", {missing:,} missing filled with the mean" if missing else ""
         return term.kind + (f" in {term.unit}" if term.unit else "") + filled
-    if isinstance(term, Codes):
-        return f"also {term.width:,} categories"
     if isinstance(term, Categories):
         shown = [f"{value[:20]}…" if len(value) > 20 else value or "(missing)" for value in term.values]
         return f"{term.width:,} categories: {listed(shown, 4)}"

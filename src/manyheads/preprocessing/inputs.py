@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from manyheads.errors import InputError, listed
-from manyheads.matrix import Matrix, as_tensor, is_sparse
+from manyheads.matrix import Matrix, as_dense, as_tensor, is_sparse
 
-PLAIN_BLOCK = "other columns"
+_SAMPLE_ROWS = 2000
+_LIKE_RANGES = 5  # the ratio of the largest range of a column to the least
+_FEWEST_ALIKE, _LIKE_THE_MEDIAN = 32, 3  # so many columns are alike if none has so many times the median range
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,6 @@ class Inputs(ABC):
         """The pretrained ones, by their kind."""
         return {}
 
-    def blocks(self) -> dict[str, list[int]]:
-        """The features that belong together, by a name."""
-        return {}
-
     @contextmanager
     def encoding(self) -> Iterator[Callable[[Any], Matrix]]:
         """For the batches of one file."""
@@ -54,6 +52,10 @@ class Inputs(ABC):
     def example(self, dtype: torch.dtype) -> Tensor:
         """A few encoded rows, to trace and check an export with."""
         return torch.rand(5, self.width or 1, dtype=dtype, generator=torch.Generator().manual_seed(0))
+
+    def standardised(self, features: Tensor) -> Tensor:
+        """The part of the encoding that an exported graph does itself."""
+        return features
 
     def to_json(self) -> dict[str, Any]:
         return {"kind": self.kind} | asdict(self)
@@ -77,6 +79,9 @@ class ArrayInputs(Inputs):
     # For a backbone that takes rows as they are: their shape, and whether they are whole numbers, such as tokens.
     row_shape: list[int] | None = None
     are_indices: bool = False
+    # Of each column, where gradient steps need them on one scale.
+    mean: list[float] | None = None
+    scale: list[float] | None = None
 
     @property
     def width(self) -> int | None:
@@ -96,7 +101,13 @@ class ArrayInputs(Inputs):
             raise InputError(
                 f"the input has shape {tuple(rows.shape)}; this model was trained on rows of {tuple(self.row_shape)}."
             )
-        return self._matrix(rows)
+        return replace(matrix := self._matrix(rows), table=self.standardised(matrix.table))
+
+    def standardised(self, features: Tensor) -> Tensor:
+        if self.mean is None:
+            return features
+        mean, scale = torch.tensor([self.mean, self.scale], dtype=torch.float64, device="cpu").to(features.device)
+        return ((as_dense(features) - mean) / scale).to(torch.promote_types(features.dtype, torch.float32))
 
     def example(self, dtype: torch.dtype) -> Tensor:
         rows = torch.rand(
@@ -147,3 +158,15 @@ class TokenInputs(Inputs):
 
     def example(self, dtype: torch.dtype) -> Tensor:
         return torch.arange(5 * self.context).view(5, -1) % self.vocabulary_size
+
+
+def differ_in_scale(features: Matrix) -> bool:
+    """Whether an array's columns may be in different units. Pixels share one range, and an embedding's are alike."""
+    if features.sparse or features.row_shape:
+        return False
+    sample = features.take(torch.arange(0, len(features), 1 + len(features) // _SAMPLE_ROWS)).double()
+    low, high = sample.aminmax(dim=0)
+    ranges = (high - low)[high > low].sort().values
+    if not len(ranges) or ranges[-1] <= _LIKE_RANGES * ranges[0]:
+        return False
+    return not (len(ranges) >= _FEWEST_ALIKE and ranges[-1] <= _LIKE_THE_MEDIAN * ranges[len(ranges) // 2])

@@ -15,18 +15,19 @@ from manyheads.io.table import Column, Quantities
 from manyheads.preprocessing.drift import Profile, drift_of_a_number
 from manyheads.preprocessing.terms import Finding, all_missing
 
-_FARTHEST = 1e6  # deviations from the mean; any farther and a score could overflow
 _FEWEST_STRAYS_TO_REFUSE, _FEWEST_MISSING_TO_MARK = 6, 10
 _ROUNDING = 1e-12  # of a value, within which another is the same
-# A value is an outlier beyond so many times the upper quartile of the distances from the median. For normal values that
-# is 9 deviations. The bounds lie so many deviations outside the other values.
-_OUTLIER, _MARGIN = 8, 2
+# The usual range leaves out a few rows at each end. The bounds and the reach lie so many times its width outside it.
+_BOUNDS, _REACH = 0.5, 10
 
 
 @dataclass(frozen=True)
 class Number:
-    """Held within bounds and standardised, with the mean where it is missing. If that is common, a second feature
-    says where. The defaults stand for what an earlier format did not keep."""
+    """Standardised, with the mean where it is missing. If that is common, a second feature says where.
+
+    A wild cell must decide nothing, so a value is held within `bounds`. But amounts grow, so after training one that is
+    within `reach` counts as it is. The defaults stand for what an earlier format did not keep.
+    """
 
     has_telling_names: ClassVar[bool] = True
     name: str
@@ -40,26 +41,37 @@ class Number:
     spelling: str | None = None
     unit: str | None = None
     reads_bounds: bool = False  # whether <5 counts as 5, and not as missing
+    between: list[str] | None = None  # the two columns of dates whose difference it is, in days
+    reach: tuple[float, float] | None = None
 
     @classmethod
     def learn(cls, name: str, quantities: Quantities) -> "Number":
         kind, values, stray, spelling, unit = quantities
         present = values[~np.isnan(values)]
         median = float(np.quantile(present, 0.5, method="lower"))
-        # Distances of 0 set no scale, so that a column which is mostly one value keeps its others.
-        distances = np.abs(present - median)
-        varying = distances[distances > _ROUNDING * abs(median)]
-        mean, scale, bounds = median, 1.0, (median, median)
+        # The median counts once, so that a column which is mostly one value keeps its others.
+        varying = np.sort(present[np.abs(present - median) > _ROUNDING * abs(median)])
+        mean, scale, bounds, reach = median, 1.0, (median, median), (median, median)
         if len(varying):
-            reach = float(np.quantile(varying, 0.75, method="lower"))
-            inliers = (present[distances / _OUTLIER <= reach] - median) / reach  # in which unit squares cannot overflow
-            low, high = inliers.min() - _MARGIN * inliers.std(), inliers.max() + _MARGIN * inliers.std()
-            bounds = (float(median + reach * low), float(median + reach * high))
-            held = (present.clip(*bounds) - median) / reach
-            mean, scale = median + reach * float(held.mean()), reach * float(held.std())
+            spare = min(len(varying) // 10, 2 + len(varying) // 100)
+            low, high = min(median, float(varying[spare])), max(median, float(varying[-1 - spare]))
+            bounds, reach = (
+                (low - margin * (high - low), high + margin * (high - low)) for margin in (_BOUNDS, _REACH)
+            )
+            held = (present.clip(*bounds) - median) / (high - low)  # in which unit squares cannot overflow
+            mean, scale = median + (high - low) * float(held.mean()), (high - low) * float(held.std())
         marks_missing = len(values) - len(present) >= (_FEWEST_MISSING_TO_MARK if len(varying) else 1)
         seen = (float(present.min()), float(present.max()))
-        return cls(name, kind, mean, scale, marks_missing, bounds, seen, bool(stray.any()), spelling, unit, True)
+        learnt = cls(name, kind, mean, scale, marks_missing, bounds, seen, bool(stray.any()), spelling, unit, True)
+        return replace(learnt, reach=reach)
+
+    @property
+    def known_range(self) -> tuple[float, float]:
+        """Beyond it, a value is worth a warning."""
+        (low, high), (least, largest) = (
+            ends or (-math.inf, math.inf) for ends in (self.reach or self.bounds, self.seen)
+        )
+        return min(low, least), max(high, largest)
 
     @property
     def width(self) -> int:
@@ -124,24 +136,3 @@ def is_constant(quantities: Quantities) -> bool:
     """Up to rounding."""
     values = quantities.values
     return bool(np.ptp(values) <= _ROUNDING * abs(values[0]))
-
-
-class Numbers:
-    """All of a schema's numbers at once, since a table may have thousands. They read values (n, count)."""
-
-    def __init__(self, terms: list[Number]) -> None:
-        anything = (-math.inf, math.inf)
-        self.terms = terms
-        self._mean, self._scale = np.array([[term.mean, term.scale] for term in terms]).reshape(-1, 2).T
-        self._low, self._high = np.array([term.bounds or anything for term in terms]).reshape(-1, 2).T
-        least, largest = np.array([term.seen or anything for term in terms]).reshape(-1, 2).T
-        self._known = np.minimum(self._low, least), np.maximum(self._high, largest)
-        self.marked = np.array([term.marks_missing for term in terms], dtype=bool)
-        self.are_plain = np.array([term.kind == "number" and term.unit != "%" for term in terms], dtype=bool)
-
-    def standardised(self, values: np.ndarray) -> np.ndarray:
-        standard = (values.clip(self._low, self._high) - self._mean) / self._scale
-        return np.where(np.isnan(values), 0, standard.clip(-_FARTHEST, _FARTHEST))
-
-    def are_far(self, values: np.ndarray) -> np.ndarray:
-        return (values < self._known[0]) | (values > self._known[1])

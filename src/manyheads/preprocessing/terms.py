@@ -7,7 +7,6 @@ import numpy as np
 
 from manyheads.errors import DataWarning, listed, warn
 from manyheads.io.table import Column
-from manyheads.preprocessing.drift import Profile
 
 _FEWEST_ROWS_TO_MISS = 20  # below which a column that is often missing may be so throughout by chance
 
@@ -26,9 +25,6 @@ class Term(Protocol):
 
     @property
     def feature_names(self) -> list[str]: ...
-
-    def drift(self, then: Profile, now: Profile) -> str | None:
-        """A few words, if its features are far from what they were in training."""
 
 
 class Finding(NamedTuple):
@@ -55,8 +51,8 @@ def all_missing(column: Column, missing: np.ndarray, is_usual: bool) -> Finding:
 class Findings:
     """Counts findings over the batches of a file, for one warning of each kind."""
 
-    def __init__(self, skips_the_new: bool) -> None:
-        self._skips_the_new = skips_the_new
+    def __init__(self, is_training: bool) -> None:
+        self.is_training = is_training
         self._first: dict[str, str] = {}
         self._columns: dict[str, dict[str, None]] = {}
         self._rows: Counter[str] = Counter()
@@ -64,7 +60,7 @@ class Findings:
     def add_batch(self, findings: list[Finding]) -> None:
         rows: dict[str, Any] = {}
         for column, where, what, consequence, is_new in findings:
-            if where.any() and not (is_new and self._skips_the_new):
+            if where.any() and not (is_new and self.is_training):
                 self._first.setdefault(what, f"{column.complaint(where, what)}. {consequence}")
                 self._columns.setdefault(what, {})[column.name] = None
                 rows[what] = rows.get(what, False) | where

@@ -17,13 +17,13 @@ def figure_of(size: tuple[float, float], draw: Callable[[Axes], Any]) -> Figure:
     return figure
 
 
-def path_figure(penalties: list[float], log_losses: list[float], chosen: float) -> Figure:
+def path_figure(penalties: list[float], log_losses: list[float], name: str, chosen: float) -> Figure:
     figure = Figure(figsize=(4.4, 4.4))
     axes = figure.subplots()
     axes.plot(penalties, log_losses, "o-", color=BLUE, markersize=4)
     least = log_losses[penalties.index(chosen)]
     axes.plot(chosen, least, "o", color=ORANGE, markersize=9, label=f"Chosen: {chosen:.2g}")
-    axes.set(xscale="log", xlabel="Penalty l2", ylabel="Validation log loss", ylim=(0, None))
+    axes.set(xscale="log", xlabel=f"Penalty {name}", ylabel="Validation log loss", ylim=(0, None))
     plain_log_ticks(axes.xaxis, "{:g}")
     axes.legend(loc="upper left")
     return figure

@@ -9,11 +9,14 @@ from torch import Tensor
 
 from manyheads import plots
 from manyheads.atomic import atomically
+from manyheads.explanation import Explainer
 from manyheads.matrix import Matrix
 from manyheads.metrics.base import Evaluation
 from manyheads.metrics.plane import Plane
+from manyheads.model import Model
 from manyheads.pipeline.measure import Mistake
 from manyheads.pipeline.result import Result
+from manyheads.plots.effects import EFFECT_SIZE, draw_effect, explained_names
 from manyheads.plots.measured import confusion_figure, draw_reliability
 from manyheads.plots.regions import REGIONS_SIZE, draw_regions
 from manyheads.plots.style import as_png, as_svg, short, styled
@@ -23,7 +26,7 @@ from manyheads.report.pages import rendered, write_page
 from manyheads.report.strongest import strongest_weights
 from manyheads.report.view import METHOD_NAMES, RunView, shown
 
-_MOST_TABLE_ROWS = 1_000
+_MOST_TABLE_ROWS, _MOST_COLUMNS, _MOST_EFFECTS = 1_000, 10, 4
 _PICTURE_FILES = {"confusion": "confusion_matrix.png", "regions": "decision_regions.png"}
 
 
@@ -48,8 +51,11 @@ def run_page(result: Result) -> RunPage:
         content["mistakes"] = [_mistake(view, mistake) for mistake in result.mistakes]
     if result.sample and isinstance(result.model.inputs, TokenInputs):
         content["prompt"] = _words(view, result.sample[0][0])
+    importance = result.model.importance() if getattr(result.model.inputs, "importance", None) else None
+    content["importance"] = [] if importance is None else list(importance[importance > 0][:_MOST_COLUMNS].items())
     with styled():
         drawn = _figures(view, result.sample)
+        content["effects"] = [as_svg(figure) for figure in _effects(result.model, content["importance"])]
         pictures = {file: as_png(drawn[name]) for name, file in _PICTURE_FILES.items() if name in drawn}
         svg = {name: as_svg(figure) for name, figure in drawn.items()}
     return RunPage(rendered("run.html", svg=svg, **content), pictures)
@@ -66,7 +72,8 @@ def _figures(view: RunView, sample: tuple[Tensor, Tensor] | None) -> dict[str, F
         drawn["reliability"] = figures.figure_of((4.4, 4.4), partial(draw_reliability, curves=curves))
         drawn |= _figures_of_cuts(view, view.evaluation)
     if len(fit.get("penalties", [])) > 1 and min(fit["penalties"]) > 0:
-        drawn["path"] = figures.path_figure(fit["penalties"], fit["log_losses"], metrics["l2"])
+        name = "l1" if metrics["l1"] in fit["penalties"] else "l2"
+        drawn["path"] = figures.path_figure(fit["penalties"], fit["log_losses"], name, metrics[name])
     if fit.get("history"):
         drawn["learning"] = figures.learning_figure(fit["history"], fit["kept_epoch"])
     if sample and not isinstance(model.inputs, TokenInputs):
@@ -83,6 +90,15 @@ def _figures(view: RunView, sample: tuple[Tensor, Tensor] | None) -> dict[str, F
             (8, 3), lambda axes: plots.temperatures(next_word, names=view.classes, ax=axes)
         )
     return drawn
+
+
+def _effects(model: Model, importance: list[tuple[str, float]]) -> list[Figure]:
+    if not importance:
+        return []
+    explainer, classes = Explainer(model), explained_names(model)
+    names = [name for name, _ in importance if explainer.has_an_effect(name)][:_MOST_EFFECTS]
+    draws = [partial(draw_effect, column=name, effect=explainer.effect(name), classes=classes) for name in names]
+    return [figures.figure_of(EFFECT_SIZE, draw) for draw in draws]
 
 
 def _figures_of_cuts(view: RunView, evaluation: Evaluation) -> dict[str, Figure]:

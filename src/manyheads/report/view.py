@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from manyheads.errors import listed
 from manyheads.report.layouts import CLASSES, LABELS, ReportLayout
 
 if TYPE_CHECKING:  # so that the end of a sweep does not wait for torchmetrics
@@ -116,10 +117,11 @@ class RunView:
         else:
             course = f"sgd, {fit['epochs']} epochs, of which epoch {fit['kept_epoch']} is kept; {fit['seconds']:.1f} s"
         tried = len(fit.get("penalties", []))
-        choice = f", the best of {tried} by validation log loss" if tried > 1 else ""
-        facts = {"Fit": course, "Penalty": f"l2 = {metrics['l2']:.3g}{choice}"}
-        if scales := fit.get("block_scales"):
-            facts["Block scales"] = ", ".join(f"{name} {scale:.2g}" for name, scale in scales.items())
+        choice = f", chosen from {tried} by validation log loss" if tried > 1 else ""
+        lasso = f" and l1 = {metrics['l1']:.3g}" if metrics["l1"] else ""
+        facts = {"Fit": course, "Penalty": f"l2 = {metrics['l2']:.3g}{lasso}{choice}"}
+        if (columns := metrics.get("kept_columns")) is not None:
+            facts["Columns kept"] = f"{len(columns):,}: {listed(columns, 40)}" if columns else "none"
         return facts | (
             {"Validation": f"{metrics['val']['rows']:,} rows, {fit['validation']}"} if "val" in metrics else {}
         )

@@ -31,7 +31,7 @@ class Progress(NamedTuple):
     gap: float  # the estimated distance to the optimum, relative to the objective
 
     def __str__(self) -> str:
-        share = math.log(min(1, max(self.gap, 1e-4))) / math.log(1e-4)
+        share = abs(math.log10(min(1, max(self.gap, 1e-4)))) / 4
         return f"Fitting with l2={self.l2:.2g}: about {share:.0%} of the way"
 
 

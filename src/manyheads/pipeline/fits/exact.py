@@ -1,6 +1,9 @@
 """`fit=exact`. Under torchrun, each process fits on its share of the rows."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,92 +11,141 @@ from torch import Tensor, distributed
 
 from manyheads.data.dataset import Split
 from manyheads.data.splits import Splits
-from manyheads.errors import DataWarning, collected_warnings, warn
+from manyheads.errors import DataWarning, warn
 from manyheads.folds import NEVER_HELD_OUT
 from manyheads.losses.targets import LossOptions
+from manyheads.matrix import Matrix, scaled
 from manyheads.memory import MIB
 from manyheads.model import Model
-from manyheads.pipeline.fits.selection import Trial, best_scales, blocks_of, scale_of_each_feature, scaled
+from manyheads.pipeline.assemble import with_width
+from manyheads.pipeline.fits.blocks import Choice, Evidence, choose_scales, choose_terms, has_a_choice
+from manyheads.pipeline.nodes import is_built
+from manyheads.pipeline.prepare import Data
 from manyheads.pipeline.result import Fitted, RunContext
-from manyheads.pipeline.settings import ExactSettings, TrainSettings
-from manyheads.preprocessing.drift import Profile
+from manyheads.pipeline.settings import ExactSettings, FileSettings, TrainSettings
+from manyheads.preprocessing.inputs import differ_in_scale
+from manyheads.preprocessing.schema import Schema
 from manyheads.ranks import Ranks
 from manyheads.scored import Scored, ScoredBlock
 from manyheads.solver.fit import FitResult, fit
 
-_NEAR_PENALTIES = (16, 4, 1, 1 / 4)  # a step in one block's scale is worth a factor of 16 at most
 _VALIDATION_BY_FOLDS = {0: "from the validation file", 1: "held out, then fitted on as well"}
 
 
-def fit_exact(
-    model: Model, splits: Splits, options: LossOptions, settings: TrainSettings, context: RunContext
-) -> Fitted:
+def fit_exact(model: Model, data: Data, options: LossOptions, settings: TrainSettings, context: RunContext) -> Fitted:
+    """It may give the model, and the data with it, other terms."""
     ranks = context.ranks
     if settings.trainer.devices != 1:
-        message = "trainer.devices is for fit=sgd. To share an exact fit, start it with torchrun."
-        warn(DataWarning(message))
-    if settings.l2 == "auto" and blocks_of(model.inputs) and (splits.val or splits.folds is not None):
-        result, scales = _fit_in_blocks(model, splits, options, settings, context)
+        warn(DataWarning("trainer.devices is for fit=sgd. To share an exact fit, start it with torchrun."))
+    choice = _choose(model, data, options, settings, context)
+    if choice:
+        result = _fit_as_chosen(model, data, choice, options, settings, context)
     else:
-        # A list of one candidate, so that there are held-out scores.
-        l2 = "auto" if settings.l2 == "auto" else [settings.l2]
-        result, scales = _fit(model, splits, l2, options, settings, context), {}
+        result = _fit(model, data.splits, options, settings, context, l2=settings.l2, l1=settings.l1)
     details = {name: getattr(result, name) for name in ("converged", "status", "iterations", "objective")}
-    details |= {"block_scales": scales} if scales else {}
-    if not (search := result.search):
-        return Fitted(result.l2, details, None)
-    source = _VALIDATION_BY_FOLDS.get(search.folds, f"by {search.folds}-fold cross-validation")
-    details |= {"validation": source, "penalties": search.penalties, "log_losses": search.log_losses}
-    if ranks.count == 1:
-        return Fitted(result.l2, details, search.held_out)
-    own_rows = _own_rows(splits.val or splits.train, ranks)
-    return Fitted(result.l2, details, _gathered(search.held_out, own_rows, ranks, model.head.weight.device))
+    details |= {"block_scales": choice.block_scales} if choice and len(choice.block_scales) > 1 else {}
+    held_out: Scored | None = choice.held_out if choice else None
+    if search := result.search:
+        details |= {} if choice else {"penalties": search.penalties, "log_losses": search.log_losses}
+        own_rows, device = _own_rows(data.splits.val or data.splits.train, ranks), model.head.weight.device
+        held_out = search.held_out if ranks.count == 1 else _gathered(search.held_out, own_rows, ranks, device)
+    if held_out is not None:
+        folds = 0 if data.splits.folds is None else int(data.splits.folds.max()) + 1
+        details["validation"] = _VALIDATION_BY_FOLDS.get(folds, f"by {folds}-fold cross-validation")
+    return Fitted(result.l2, details, held_out, result.l1)
+
+
+def _choose(
+    model: Model, data: Data, options: LossOptions, settings: TrainSettings, context: RunContext
+) -> Choice | None:
+    """The first rank chooses for all."""
+    splits, inputs = data.splits, model.inputs
+    may_add = settings.fit.kind == "exact" and not is_built(settings.method)
+    if isinstance(inputs, Schema):
+        is_open = has_a_choice(inputs, may_add)
+    else:
+        is_auto = settings.l2 == "auto" and isinstance(settings.data, FileSettings)
+        is_open = is_auto and differ_in_scale(splits.train.features)
+    if not (is_open and (splits.val or splits.folds is not None)):
+        return None
+    chosen: list[Choice | None] = [None]
+    if context.ranks.index == 0:
+        evidence, head_for = Evidence(splits, options, settings.seed), partial(with_width, model.head)
+        selection = evidence.selection(head_for, settings, **_limits(settings), progress=context.report)
+        if not isinstance(inputs, Schema):
+            chosen[0] = choose_scales(evidence, selection, settings)
+        else:
+            needs_values = may_add and inputs.sources
+            values = torch.cat([data.values(*part) for part in evidence.rows.items()]) if needs_values else None
+            chosen[0] = choose_terms(inputs, evidence, selection, values, settings)
+    if context.ranks.count > 1:
+        distributed.broadcast_object_list(chosen)
+    return chosen[0]
+
+
+def _fit_as_chosen(
+    model: Model, data: Data, choice: Choice, options: LossOptions, settings: TrainSettings, context: RunContext
+) -> FitResult:
+    if isinstance(model.inputs, Schema) and list(map(id, choice.terms)) != list(map(id, model.inputs.columns)):
+        data.use_terms(choice.terms)
+        model.inputs, model.head = data.inputs, with_width(model.head, len(choice.scales))
+    head = model.head
+    splits = data.splits if choice.held_out is None else replace(data.splits, val=None, folds=None)
+    with torch.no_grad(), _scaled(splits, choice.scales, in_place=isinstance(model.inputs, Schema)) as own:
+        head.weight.copy_(choice.start.weight)
+        if head.bias is not None:
+            head.bias.copy_(choice.start.bias)
+        result = _fit(model, own, options, settings, context, **choice.penalty._asdict(), warm_start=True)
+        if result.search:  # since its features are about to change
+            result = replace(result, search=replace(result.search, held_out=list(result.search.held_out)))
+        priors = head.priors
+        head.weight.mul_(choice.scales.to(head.weight))
+    head.record_fitted(priors=priors)
+    return result
+
+
+@contextmanager
+def _scaled(splits: Splits, scales: Tensor, in_place: bool) -> Iterator[Splits]:
+    """The training and validation rows. A table's features are ours, and may be too large to copy."""
+    parts = {name: split for name in ("train", "val") if (split := getattr(splits, name))}
+    if in_place and not any(split.features.sparse or split.features.chosen is not None for split in parts.values()):
+        for split in parts.values():
+            split.features.table.mul_(scales)
+        yield splits
+        for split in parts.values():
+            split.features.table.div_(scales)
+    else:
+        own: Any = {
+            name: replace(one, features=Matrix(scaled(one.features.take(), scales))) for name, one in parts.items()
+        }
+        yield replace(splits, **own) if (scales != 1).any() else splits
 
 
 def _fit(
-    model: Model, splits: Splits, l2: Any, options: LossOptions, settings: TrainSettings, context: RunContext
+    model: Model, splits: Splits, options: LossOptions, settings: TrainSettings, context: RunContext, **more: Any
 ) -> FitResult:
-    exact, ranks = settings.fit if isinstance(settings.fit, ExactSettings) else ExactSettings(), context.ranks
+    ranks = context.ranks
     train, val = _share(splits.train, ranks), splits.val and _share(splits.val, ranks)
-    weighted: Any = options | {"sample_weight": train.weight}
+    if val is not None:
+        more["validation"] = (val.features, val.target, val.weight, val.units)
+    elif not more.get("warm_start") or splits.folds is not None:
+        more |= {"folds": _own_folds(splits, ranks), "groups": train.units}
+    arguments: Any = _limits(settings) | options | {"sample_weight": train.weight} | more
     return fit(
         model.head,
         train.features,
         train.target,
-        l2=l2,
-        validation=None if val is None else (val.features, val.target, val.weight),
-        folds=None if splits.val else _own_folds(splits, ranks),
-        tol=exact.tol,
-        max_iterations=exact.max_iterations,
-        memory_budget=None if exact.memory_mb is None else int(exact.memory_mb * MIB),
         distributed=ranks.count > 1,
         progress=context.report if ranks.index == 0 else lambda _: None,
         class_names=model.classes,
-        **weighted,
+        **arguments,
     )
 
 
-def _fit_in_blocks(
-    model: Model, splits: Splits, options: LossOptions, settings: TrainSettings, context: RunContext
-) -> tuple[FitResult, dict[str, float]]:
-    def fit_scaled(scales: dict[str, float], near: float | None) -> FitResult:
-        each = scale_of_each_feature(model.inputs, scales)
-        train = replace(splits.train, features=scaled(splits.train.features, each))
-        val = splits.val and replace(splits.val, features=scaled(splits.val.features, each))
-        l2 = "auto" if near is None else [near * factor for factor in _NEAR_PENALTIES]
-        return _fit(model, replace(splits, train=train, val=val), l2, options, settings, context)
-
-    def judge(scales: dict[str, float], near: float | None) -> Trial:
-        with collected_warnings():  # the last fit tells what there is to tell
-            result = fit_scaled(scales, near)
-        return Trial(min(result.search.log_losses) if result.search else 0.0, result.l2)
-
-    scales = best_scales(model.inputs, Profile.of(splits.train.features), judge)
-    result, priors = fit_scaled(scales, None), model.head.priors
-    with torch.no_grad():
-        model.head.weight.mul_(scale_of_each_feature(model.inputs, scales).to(model.head.weight))
-    model.head.record_fitted(priors=priors)
-    return result, scales
+def _limits(settings: TrainSettings) -> dict[str, Any]:
+    exact = settings.fit if isinstance(settings.fit, ExactSettings) else ExactSettings()
+    budget = None if exact.memory_mb is None else int(exact.memory_mb * MIB)
+    return {"tol": exact.tol, "max_iterations": exact.max_iterations, "memory_budget": budget}
 
 
 def _own_rows(split: Split, ranks: Ranks) -> Tensor:

@@ -39,7 +39,7 @@ def fit_finetune(
         raise InputError("fit=finetune needs validation rows to compare with the probe, and this run has none.")
     raw = {name: data.origins_of(name, split)[0] for name, split in parted.parts.items()}
 
-    probe = fit_exact(model, parted, options, settings, context)
+    probe = fit_exact(model, replace(data, splits=parted), options, settings, context)
     probe_loss = _calibrated_log_loss(model, probe.held_out, parted.val)
     pretrained = {name: tensor.cpu().clone() for name, tensor in model.encoders.state_dict().items()}
     encoder_rate = settings.backbone.lr or min(_ENCODER_RATES[kind] for kind in schema.encoders)
@@ -68,7 +68,7 @@ def fit_finetune(
             model.inputs = schema.with_profile(data.splits.train.features)
             return Fitted(probe.l2, details | losses | {"kept": "finetuned"}, held_out)
     model.encoders.load_state_dict(pretrained)
-    probe = fit_exact(model, data.splits, options, settings, context)  # which can now have all training rows
+    probe = fit_exact(model, data, options, settings, context)  # which can now have all training rows
     return replace(probe, details=details | probe.details | losses | {"kept": "probe"})
 
 
@@ -76,5 +76,5 @@ def _calibrated_log_loss(model: Model, held_out: Scored | None, val: Split) -> f
     """A fine-tuned network is too sure of itself. The temperature mends that, so it must not count against it."""
     assert held_out is not None
     head = copy.deepcopy(model.head)
-    calibrate_scored(head, held_out, near_one=True)
+    calibrate_scored(head, held_out, needs_evidence=True, groups=val.units)
     return measure(head, held_out, val.weight, model.positive_index).figures["log_loss"]
