@@ -6,7 +6,7 @@ from helpers import blobs, near
 from torch.nn import functional
 
 import manyheads as mh
-from manyheads import products
+from manyheads._utils import products
 from manyheads.heads import HEADS
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error:compiling the loss")]

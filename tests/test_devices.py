@@ -10,11 +10,11 @@ from pretend_device import PretendDevice
 from reference import outlier_problem
 
 import manyheads as mh
-from manyheads.devices import matmul_precision
+from manyheads._utils.devices import matmul_precision
 from manyheads.estimator import HeadClassifier
 from manyheads.heads import HEADS
+from manyheads.heads.scored import score_rows
 from manyheads.metrics.measure import measure
-from manyheads.scored import score_rows
 from manyheads.solver import blocks, objective
 from manyheads.solver.targets import class_totals
 from manyheads.training.accumulator import MetricAccumulator

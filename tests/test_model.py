@@ -12,7 +12,7 @@ from helpers import ROOT, blobs, churn, near, plants, shell
 import manyheads as mh
 from manyheads.backbones import CNN, MLP
 from manyheads.export import export_onnx
-from manyheads.model_files import FORMAT_VERSION
+from manyheads.model.files import FORMAT_VERSION
 from manyheads.preprocessing.inputs import ArrayInputs, PixelInputs
 
 FIXTURES = ROOT / "tests" / "fixtures"

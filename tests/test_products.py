@@ -6,8 +6,8 @@ from helpers import Operators, blobs, near
 from torch.nn import functional
 
 import manyheads as mh
-from manyheads import products
-from manyheads.products import gram_matrices, product, sparse_product, sparse_transpose
+from manyheads._utils import products
+from manyheads._utils.products import gram_matrices, product, sparse_product, sparse_transpose
 
 LAYOUTS = {
     "rows": lambda table: table,
@@ -18,7 +18,7 @@ LAYOUTS = {
 
 @pytest.fixture(autouse=True)
 def _watch_unnoticed(monkeypatch):
-    monkeypatch.setattr("manyheads.products._dispatch_modes", lambda: 0)
+    monkeypatch.setattr("manyheads._utils.products._dispatch_modes", lambda: 0)
 
 
 @pytest.mark.parametrize("left", LAYOUTS)

@@ -13,9 +13,9 @@ import torch
 from measure import least_seconds_in_turn, measured, print_row
 from torch.nn import functional
 
+from manyheads._utils.products import matmul, write_product
 from manyheads.heads import MultiLabelHead, SoftmaxHead
 from manyheads.losses.targets import LabelIndices
-from manyheads.products import matmul, write_product
 
 SHAPES = {
     "cpu": {"softmax": (4096, 256, 50_000), "sigmoid": (4096, 256, 50_000)},

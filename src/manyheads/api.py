@@ -4,7 +4,6 @@ from manyheads.decisions.conformal import conformalize
 from manyheads.decisions.priors import estimate_priors, set_priors
 from manyheads.decisions.temperature import calibrate
 from manyheads.decisions.thresholds import tune_thresholds
-from manyheads.embedding import embed
 from manyheads.errors import ConvergenceWarning, DataWarning, InputError
 from manyheads.evaluation import evaluate
 from manyheads.heads import (
@@ -22,6 +21,7 @@ from manyheads.heads import (
 from manyheads.heads.functional import linear_binary_cross_entropy, linear_cross_entropy
 from manyheads.losses.targets import LabelIndices
 from manyheads.model import Model, load
+from manyheads.model.embedding import embed
 from manyheads.run import Run, train
 from manyheads.sampling import sample, temperature_for, token_probs
 from manyheads.solver.fit import FitResult, fit, fit_path

@@ -14,12 +14,12 @@ from sklearn.utils import Tags, compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
-from manyheads.devices import float64_device
+from manyheads._utils.devices import float64_device
+from manyheads._utils.matrix import as_tensor
 from manyheads.errors import ConvergenceWarning, InputError, collected_warnings
 from manyheads.heads import METHODS
 from manyheads.heads.base import Head
 from manyheads.heads.scoring import read_scores
-from manyheads.matrix import as_tensor
 from manyheads.model import Model
 from manyheads.preprocessing.inputs import ArrayInputs
 from manyheads.solver.fit import fit

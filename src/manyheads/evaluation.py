@@ -4,12 +4,12 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from manyheads._utils.progress import Reporter, lines
 from manyheads.errors import DataWarning, InputError
 from manyheads.model import Model, load
 from manyheads.pipeline.devices import chosen_device
 from manyheads.pipeline.folder import METRICS, PREDICTIONS, RECORD, check_free, locked, write_json
 from manyheads.pipeline.settings import EvaluateSettings
-from manyheads.progress import Reporter, lines
 
 if TYPE_CHECKING:
     from manyheads.pipeline.result import Result

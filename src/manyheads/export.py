@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from manyheads.atomic import atomically
+from manyheads._utils.atomic import atomically
+from manyheads._utils.keys import spelled
+from manyheads._utils.modes import evaluating
 from manyheads.errors import InputError, collected_warnings, ignoring, listed
 from manyheads.heads.linear import first_parameter
-from manyheads.keys import spelled
 from manyheads.model import Model
-from manyheads.modes import evaluating
 
 _LARGEST_FILE = 2**31 - 2**24  # what one protocol buffer can hold, less room for the graph
 _PREFIX = "manyheads/"  # of the names inside a graph, so that no column's name can be one of them

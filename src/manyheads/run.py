@@ -7,14 +7,14 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from manyheads._utils.progress import Reporter, lines
+from manyheads._utils.ranks import Ranks
 from manyheads.errors import DataWarning, InputError
 from manyheads.heads.calibrated import saved_values
 from manyheads.model import Model
 from manyheads.pipeline.folder import METRICS, MODEL, PREDICTIONS, Record, claimed, record_of, write_json
 from manyheads.pipeline.keywords import keywords_help, settings_from
 from manyheads.pipeline.settings import TrainSettings
-from manyheads.progress import Reporter, lines
-from manyheads.ranks import Ranks
 
 if TYPE_CHECKING:
     from manyheads.pipeline.result import Trained

@@ -7,7 +7,7 @@ from sklearn.linear_model import LogisticRegression
 
 import manyheads as mh
 from manyheads.decisions.temperature import calibrate_scored
-from manyheads.scored import score_rows
+from manyheads.heads.scored import score_rows
 
 MULTI_CLASS = ["softmax", "ovr", "ovo"]
 

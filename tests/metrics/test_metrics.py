@@ -5,7 +5,7 @@ from scipy import stats
 from sklearn import metrics as peer
 
 import manyheads as mh
-from manyheads.metrics import base
+from manyheads.metrics import sums
 from manyheads.metrics.classes import ClassMetrics
 from manyheads.metrics.labels import LabelMetrics
 from manyheads.metrics.measure import with_intervals
@@ -100,7 +100,7 @@ def test_a_weight_counts_as_so_many_rows(kind):
 
 
 def test_average_precision_past_its_limit_is_of_a_uniform_sample(monkeypatch):
-    monkeypatch.setattr(base, "MOST_SAMPLED_PROBABILITIES", 2000)
+    monkeypatch.setattr(sums, "MOST_SAMPLED_PROBABILITIES", 2000)
     truth = (torch.rand(20_000, 2) < 0.3).long()
     scores = torch.randn(20_000, 2) + 9 * truth * (torch.arange(20_000) < 2000)[:, None]  # only the first rows are easy
     figures = measure(transparent(mh.MultiLabelHead, 2), scores, truth, 500)
@@ -158,7 +158,7 @@ def test_past_the_sample_memory_stays_and_the_intervals_are_of_all_rows(monkeypa
     truth = torch.randint(2, (40_000,))
     scores = torch.randn(40_000, 2) + torch.eye(2)[truth]
     whole = measure(head := mh.SoftmaxHead(1, 2), scores, truth)
-    monkeypatch.setattr(base, "MOST_SAMPLED_ROWS", 2000)
+    monkeypatch.setattr(sums, "MOST_SAMPLED_ROWS", 2000)
     with Watch() as watch:
         figures = measure(head, scores, truth)
     assert watch.largest < 2 * 4000 * 10
@@ -169,7 +169,7 @@ def test_past_the_sample_memory_stays_and_the_intervals_are_of_all_rows(monkeypa
 
 
 def test_a_rare_class_keeps_all_its_rows_in_the_sample(monkeypatch):
-    monkeypatch.setattr(base, "MOST_SAMPLED_ROWS", 10_000)
+    monkeypatch.setattr(sums, "MOST_SAMPLED_ROWS", 10_000)
     truth = (torch.arange(100_000) % 500 == 0).long()
     scores = (torch.randn(100_000) + 2 * truth)[:, None] * torch.eye(2)[1]
     figures = measure(mh.SoftmaxHead(1, 2), scores, truth)

@@ -15,8 +15,8 @@ from helpers import blobs, easy, near, plants, refusal, run, shell, train
 from scipy import sparse
 
 import manyheads as mh
+from manyheads._utils.progress import Lines
 from manyheads.data.toy import toy2d
-from manyheads.progress import Lines
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 

@@ -11,7 +11,7 @@ from sklearn.metrics import log_loss
 from sklearn.preprocessing import SplineTransformer
 
 import manyheads as mh
-from manyheads.folds import NEVER_HELD_OUT, RowLosses, default_folds, hold_out
+from manyheads._utils.folds import NEVER_HELD_OUT, RowLosses, default_folds, hold_out
 
 
 def peer(features, target, l2):

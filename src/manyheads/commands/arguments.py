@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from manyheads._utils.keys import NAMES, PATHS, TEXT
 from manyheads.commands.keys import keys_with
 from manyheads.errors import InputError
-from manyheads.keys import NAMES, PATHS, TEXT
 
 _LIST_KEYS = keys_with(NAMES) | keys_with(PATHS)
 TEXT_KEYS = _LIST_KEYS | keys_with(TEXT) | {"data.root"}

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from manyheads._utils.progress import progress
 from manyheads.evaluation import execute
 from manyheads.model import Model
 from manyheads.pipeline.devices import chosen_device
 from manyheads.pipeline.settings import EvaluateSettings
-from manyheads.progress import progress
 from manyheads.report.console import console
 from manyheads.report.terminal import print_summary
 

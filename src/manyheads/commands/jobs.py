@@ -10,9 +10,9 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from manyheads._utils.keys import as_command
 from manyheads.commands.config import resolved
 from manyheads.errors import InputError
-from manyheads.keys import as_command
 from manyheads.pipeline.folder import METRICS, RECORD, Record, check_same_settings, read_record, record_of
 from manyheads.pipeline.settings import TrainSettings
 
@@ -44,8 +44,8 @@ def run_job(config: DictConfig) -> float:
 
 
 def run_and_print(settings: TrainSettings, repeated: Record | None = None, in_a_sweep: bool = False) -> None:
+    from manyheads._utils.progress import progress
     from manyheads.pipeline.devices import chosen_device, process_group
-    from manyheads.progress import progress
     from manyheads.report.console import console
     from manyheads.run import execute
 

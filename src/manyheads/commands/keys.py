@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from manyheads._utils.keys import NUMBER, TEXT, Keys, Rule, key
 from manyheads.errors import InputError
 from manyheads.io.options import ParseOptions
-from manyheads.keys import NUMBER, TEXT, Keys, Rule, key
 from manyheads.pipeline import settings
 from manyheads.pipeline.settings import Device
 

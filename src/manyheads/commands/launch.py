@@ -3,11 +3,11 @@
 from importlib import import_module
 from typing import Any
 
+from manyheads._utils.keys import as_command
 from manyheads.commands.arguments import Arguments
 from manyheads.commands.keys import COMMANDS, described
 from manyheads.commands.own import add_modules, open_model
 from manyheads.errors import InputError
-from manyheads.keys import as_command
 
 
 @as_command()

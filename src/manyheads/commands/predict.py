@@ -1,9 +1,9 @@
 """`manyheads predict`."""
 
+from manyheads._utils.progress import progress
 from manyheads.model import Model
 from manyheads.pipeline.predict import predict_file
 from manyheads.pipeline.settings import PredictSettings
-from manyheads.progress import progress
 
 
 def run(settings: PredictSettings, model: Model) -> None:

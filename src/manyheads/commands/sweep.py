@@ -7,11 +7,11 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
+from manyheads._utils.progress import Lines
 from manyheads.commands.jobs import FAILURE
 from manyheads.errors import InputError, collected_warnings
 from manyheads.pipeline.folder import RECORD, SWEEP_RECORD, check_free, check_same_data, read_record, write_json
 from manyheads.pipeline.settings import TrainSettings
-from manyheads.progress import Lines
 from manyheads.report.sweep import SweepJob, report_sweep
 
 

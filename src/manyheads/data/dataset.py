@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from manyheads._utils.matrix import as_tensor
 from manyheads.errors import InputError
-from manyheads.matrix import as_tensor
 from manyheads.preprocessing.inputs import ArrayInputs, Inputs
 
 _PERIODS = 100

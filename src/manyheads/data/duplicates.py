@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from scipy.sparse import coo_array, csgraph
 
-from manyheads.matrix import Matrix
-from manyheads.memory import rows_within, slices
+from manyheads._utils.matrix import Matrix
+from manyheads._utils.memory import rows_within, slices
 
 _BLOCK_ENTRIES, _SAMPLE_ROWS, _SAMPLE_COLUMNS = 2**20, 5000, 1024
 _MIXER = np.int64(0x2545F4914F6CDD1D)

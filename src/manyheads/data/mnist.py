@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from manyheads.atomic import atomically
+from manyheads._utils.atomic import atomically
 from manyheads.data.dataset import Dataset, Split
 from manyheads.errors import InputError
 from manyheads.preprocessing.inputs import PixelInputs

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from manyheads._utils.keys import names_in
 from manyheads.data.classes import labels_for
 from manyheads.data.labels import Labels, has_label
 from manyheads.data.roles import groups_of, times_of, weights_of
@@ -26,7 +27,6 @@ from manyheads.io.layout import without_empty_rows
 from manyheads.io.options import ParseOptions
 from manyheads.io.table import Column, Source, Table
 from manyheads.io.tables import read_batches
-from manyheads.keys import names_in
 from manyheads.preprocessing.inputs import Inputs
 from manyheads.preprocessing.schema import Schema
 

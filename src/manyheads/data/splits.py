@@ -5,9 +5,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from manyheads._utils.folds import (
+    NEVER_HELD_OUT,
+    assign_folds,
+    count_parts,
+    default_folds,
+    hold_out,
+    latest,
+    rarest_labels,
+)
 from manyheads.data.dataset import Dataset, Split
 from manyheads.errors import DataWarning, InputError, warn
-from manyheads.folds import NEVER_HELD_OUT, assign_folds, count_parts, default_folds, hold_out, latest, rarest_labels
 
 
 @dataclass

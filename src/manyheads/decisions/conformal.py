@@ -11,7 +11,7 @@ from torch import Tensor
 from manyheads.errors import InputError, listed
 from manyheads.heads.base import Head
 from manyheads.heads.fitted import check_applies
-from manyheads.scored import Scored, held_out_rows
+from manyheads.heads.scored import Scored, held_out_rows
 
 # A row that ties with the cut-off must stay in although another batch size rounds its score another way.
 _ROUNDING = 1e-5

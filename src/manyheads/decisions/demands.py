@@ -9,9 +9,9 @@ from torch import Tensor
 
 from manyheads.errors import DataWarning, InputError, warn
 from manyheads.heads.predictor import Predictor
-from manyheads.intervals import share_interval
-from manyheads.ranking import ThresholdCurve
-from manyheads.scored import Scored, ScoredBlock
+from manyheads.heads.scored import Scored, ScoredBlock
+from manyheads.metrics.intervals import share_interval
+from manyheads.metrics.ranking import ThresholdCurve
 
 _FEWEST_ROWS = 10  # above a cut. Fewer can all be right by luck.
 _TOLERATED_SHORTFALL = 0.05

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyheads.folds import RowLosses
+from manyheads._utils.folds import RowLosses
 from manyheads.heads.base import Head
 from manyheads.heads.predictor import Predictor
+from manyheads.heads.scored import Scored, ScoredBlock, held_out_rows, is_pinned, is_unseen
 from manyheads.losses.rules import one_hot
-from manyheads.scored import Scored, ScoredBlock, held_out_rows, is_pinned, is_unseen
 
 _LOG_RANGE = 6.0  # on either side of the temperature that brings the scores to a size of 1
 _HOTTEST_WITH_PINS = math.exp(6)  # at which a pinned class still has no probability to speak of

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyheads.folds import group_sums
+from manyheads._utils.folds import group_sums
+from manyheads._utils.memory import rows_within, slices
 from manyheads.heads.base import Head
 from manyheads.heads.fitted import check_applies
 from manyheads.heads.predictor import Predictor
-from manyheads.memory import rows_within, slices
-from manyheads.scored import Scored, held_out_rows
+from manyheads.heads.scored import Scored, held_out_rows
 
 FEWEST_POSITIVES = 10
 _MOST_ENTRIES, _TERMS = 2**23, 5

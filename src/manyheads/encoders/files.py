@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from manyheads.encoders.base import Pretrained
+from manyheads.encoders.encoder import Pretrained
 from manyheads.encoders.image import ImageEncoder
 from manyheads.encoders.networks import check_the_extra, files_of, harmless_copy, model_folder, quietly, read_json
 from manyheads.encoders.text import TextEncoder

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyheads.encoders.base import Pretrained
+from manyheads._utils.memory import slices
+from manyheads.encoders.encoder import Pretrained
 from manyheads.encoders.networks import LOCAL
 from manyheads.errors import InputError
 from manyheads.io.images import content_hash, read_image
-from manyheads.memory import slices
 
 _CPU_IMAGES, _GPU_IMAGES = 8, 64  # in a batch
 _MOST_READERS = 8

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyheads.encoders.base import Pretrained
+from manyheads.encoders.encoder import Pretrained
 from manyheads.encoders.networks import LOCAL, read_json
 from manyheads.errors import InputError
 

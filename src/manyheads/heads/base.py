@@ -7,7 +7,10 @@ from typing import Any, Self, Unpack
 import torch
 from torch import Tensor, nn
 
-from manyheads.devices import as_float64
+from manyheads._utils.devices import as_float64
+from manyheads._utils.matrix import as_tensor
+from manyheads._utils.memory import at_least_float32
+from manyheads._utils.tracing import can_inspect
 from manyheads.errors import InputError
 from manyheads.heads import growth
 from manyheads.heads.blocks import fits_whole, table_bytes
@@ -37,9 +40,6 @@ from manyheads.losses.builtin import builtin_loss
 from manyheads.losses.statistics import Statistics
 from manyheads.losses.targets import IGNORE_INDEX, LabelIndices, LossOptions, Route, TargetReader, check_option_names
 from manyheads.losses.tasks import Task
-from manyheads.matrix import as_tensor
-from manyheads.memory import at_least_float32
-from manyheads.tracing import can_inspect
 
 _READING_TABLES = 4  # of the size of the scores, on the way to probabilities
 

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from manyheads.devices import to_device
+from manyheads._utils.devices import to_device
+from manyheads._utils.matrix import as_csr, is_sparse
+from manyheads._utils.memory import score_budget
 from manyheads.errors import InputError
 from manyheads.heads.linear import HeadLinear, first_parameter, why_not_fusable
 from manyheads.losses.replay import Replay
-from manyheads.matrix import as_csr, is_sparse
-from manyheads.memory import score_budget
 
 # Tables of the size of the scores that autograd holds at once: the scores, one made from them, and a gradient.
 _DENSE_TABLES = 3

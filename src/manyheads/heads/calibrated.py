@@ -12,6 +12,9 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from manyheads._utils.matrix import as_tensor
+from manyheads._utils.memory import at_least_float32
+from manyheads._utils.tracing import can_inspect, can_read, is_eager, require, version_of
 from manyheads.errors import InputError
 from manyheads.heads import format1, stamps
 from manyheads.heads.fingerprint import fingerprint, matches
@@ -27,9 +30,6 @@ from manyheads.heads.fitted import (
 )
 from manyheads.heads.linear import HeadLinear, first_parameter
 from manyheads.heads.sharding import gathered, is_sharded
-from manyheads.matrix import as_tensor
-from manyheads.memory import at_least_float32
-from manyheads.tracing import can_inspect, can_read, is_eager, require, version_of
 
 _SET_BY_HAND = ("temperature", "thresholds", "class_thresholds")
 _UNCALIBRATED = Calibration()

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from manyheads._utils.matrix import is_sparse
+from manyheads._utils.memory import slices
 from manyheads.errors import InputError
 from manyheads.heads.linear import HeadLinear, first_parameter, why_not_fusable
 from manyheads.heads.sharding import DTENSOR, gathered, is_hook_of, is_sharded, unsharded
 from manyheads.losses.tasks import Task
-from manyheads.matrix import is_sparse
-from manyheads.memory import slices
 
 _SAME_ROWS = 1e-4  # relative to the norm of the rows
 _CPU_CHECKSUM_ENTRIES, _GPU_CHECKSUM_ENTRIES = 2**16, 2**22  # that are summed at once

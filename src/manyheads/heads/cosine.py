@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from manyheads._utils.matrix import as_dense
+from manyheads._utils.memory import upcast
 from manyheads.errors import InputError
 from manyheads.heads.linear import checked_positive
 from manyheads.heads.softmax import SoftmaxHead
@@ -14,8 +16,6 @@ from manyheads.losses.protocol import Loss, differentiate_
 from manyheads.losses.rules import pick, put
 from manyheads.losses.targets import TargetReader
 from manyheads.losses.tasks import Task
-from manyheads.matrix import as_dense
-from manyheads.memory import upcast
 
 _SHORTEST = 1e-12
 

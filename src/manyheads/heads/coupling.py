@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from manyheads.devices import as_float64, float64_device
+from manyheads._utils.devices import as_float64, float64_device
 
 # A pair's probability is kept 1e-13 from 0 and 1, which leaves float64 the digits to resolve the least likely class.
 _LARGEST_LOG_ODDS = 30.0

@@ -8,7 +8,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from manyheads.devices import to_device
+from manyheads._utils.devices import to_device
+from manyheads._utils.matrix import Rows, take_rows
+from manyheads._utils.tracing import can_inspect
 from manyheads.errors import InputError
 from manyheads.heads.blocks import check_blocks_are_safe, fits_whole, flat
 from manyheads.heads.class_shards import all_rows
@@ -21,8 +23,6 @@ from manyheads.losses.shaped import shaped
 from manyheads.losses.statistics import SigmoidDivergence, SigmoidStatistics, SoftmaxDivergence, SoftmaxStatistics
 from manyheads.losses.targets import TargetReader
 from manyheads.losses.tasks import LabelTask, Task
-from manyheads.matrix import Rows, take_rows
-from manyheads.tracing import can_inspect
 
 TABLES = 2  # times the memory of a loss, for the entropy's terms or the teacher's scores
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from manyheads._utils.tracing import is_eager
 from manyheads.heads.sharding import gathered
-from manyheads.tracing import is_eager
 
 _CPU_CHUNK, _GPU_CHUNK = 2**17, 2**24  # entries that are hashed at once
 _SMALL_TENSOR = 2**12  # entries

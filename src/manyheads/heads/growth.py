@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from manyheads._utils.matrix import is_plain
 from manyheads.errors import InputError
 from manyheads.heads.fingerprint import fingerprint
 from manyheads.heads.fitted import ADDED_PRIOR, STEPS
-from manyheads.matrix import is_plain
 
 _GAP = 10.0  # in logits
 # What the new classes get of each fitted value, where that is not its default. A cut-off of 0 keeps one out of any set.

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.swa_utils import AveragedModel
 
+from manyheads._utils.subclassing import extend
 from manyheads.errors import InputError, listed
 from manyheads.heads.calibrated import CalibratedLinear, saved_values
 from manyheads.heads.fingerprint import matches
 from manyheads.heads.fitted import SAVED, STEPS
-from manyheads.subclassing import extend
 
 _AFTER_LOADING = "_adjust_missing_and_unexpected_keys"  # the last step of `from_pretrained`
 

@@ -8,6 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from manyheads._utils.memory import upcast
+from manyheads._utils.tracing import can_read
 from manyheads.errors import InputError
 from manyheads.heads.coupling import couple
 from manyheads.heads.fitted import Calibration
@@ -19,8 +21,6 @@ from manyheads.losses.pairs import PairTask
 from manyheads.losses.rules import BinaryCrossEntropy
 from manyheads.losses.targets import TargetReader
 from manyheads.losses.tasks import Task
-from manyheads.memory import upcast
-from manyheads.tracing import can_read
 
 MAX_CLASSES = 2_000
 # Grouping rows by class costs about as much for each class as this many multiplications.

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from manyheads._utils.memory import upcast
 from manyheads.heads.multi_class import MultiClassHead
 from manyheads.heads.predictor import Predictor, on_same_device
 from manyheads.heads.scoring import read_scores
@@ -12,7 +13,6 @@ from manyheads.losses import builtin
 from manyheads.losses.rules import BinaryCrossEntropy, log_sigmoid
 from manyheads.losses.targets import TargetReader
 from manyheads.losses.tasks import OneHotTask, Task
-from manyheads.memory import upcast
 
 
 class OneVsRestHead(MultiClassHead):

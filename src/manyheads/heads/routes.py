@@ -8,6 +8,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from manyheads._utils.matrix import is_plain, is_sparse
+from manyheads._utils.memory import at_least_float32, rows_within
+from manyheads._utils.tracing import can_inspect, can_read, in_transform
 from manyheads.errors import InputError
 from manyheads.heads.blocks import budget_of, check_blocks_are_safe, fits_whole, flat, has_room, table_bytes
 from manyheads.heads.class_shards import ClassShard, all_rows
@@ -19,9 +22,6 @@ from manyheads.losses.recomputed import recomputed_loss
 from manyheads.losses.shards import Shards
 from manyheads.losses.targets import LossOptions, Route
 from manyheads.losses.tasks import Task, mean_of
-from manyheads.matrix import is_plain, is_sparse
-from manyheads.memory import at_least_float32, rows_within
-from manyheads.tracing import can_inspect, can_read, in_transform
 
 Reduction = Literal["mean", "sum", "none"]
 TaskReader = Callable[[torch.Size, Route], Task]  # which is given the leading shape of the features

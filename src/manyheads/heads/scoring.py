@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyheads.devices import to_device
+from manyheads._utils.devices import to_device
+from manyheads._utils.matrix import Matrix, Rows, check_finite
+from manyheads._utils.memory import rows_within, slices
+from manyheads._utils.tracing import can_inspect, require
 from manyheads.errors import InputError
 from manyheads.heads.blocks import budget_of, check_blocks_are_safe, flat
 from manyheads.heads.class_shards import ClassShard, all_rows
 from manyheads.heads.linear import checked_features, first_parameter
 from manyheads.heads.sharding import in_one_forward_pass, is_sharded
-from manyheads.matrix import Matrix, Rows, check_finite
-from manyheads.memory import rows_within, slices
-from manyheads.tracing import can_inspect, require
 
 Reading = Callable[[Tensor], Tensor]  # a function of scores (..., M) that treats each row alone
 _NAN_SCORES = "the scores hold NaN, so the weights or the features do, as after training that diverged."

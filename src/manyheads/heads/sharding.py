@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from manyheads.twins import Module, copy_structure
+from manyheads._utils.twins import Module, copy_structure
 
 _FSDP, DTENSOR = "torch.distributed.fsdp", "torch.distributed.tensor"
 

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from manyheads._utils.matrix import is_plain
+from manyheads._utils.tracing import is_eager, version_of
 from manyheads.heads.fingerprint import adapter_strengths, tensors_of
-from manyheads.matrix import is_plain
-from manyheads.tracing import is_eager, version_of
 
 Finding = TypeVar("Finding")
 _SAMPLED_ENTRIES = 8

@@ -17,6 +17,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from manyheads._utils.memory import checked_budget
+from manyheads._utils.subclassing import extend, is_extended, override_forward
+from manyheads._utils.twins import copy_structure, shallow_copy, with_replaced
 from manyheads.errors import InputError
 from manyheads.heads import SoftmaxHead
 from manyheads.heads.functional import linear_cross_entropy
@@ -24,9 +27,6 @@ from manyheads.heads.linear import first_parameter, linear_shape, why_not_plain
 from manyheads.heads.sharding import is_sharded
 from manyheads.huggingface.placement import without_peft
 from manyheads.losses.affine import soft_capped
-from manyheads.memory import checked_budget
-from manyheads.subclassing import extend, is_extended, override_forward
-from manyheads.twins import copy_structure, shallow_copy, with_replaced
 
 LanguageModel = TypeVar("LanguageModel", bound=nn.Module)
 

@@ -10,16 +10,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from manyheads.devices import to_device
+from manyheads._utils.devices import to_device
+from manyheads._utils.matrix import as_tensor
+from manyheads._utils.subclassing import extend, override_forward
+from manyheads._utils.twins import with_replaced
 from manyheads.errors import InputError
 from manyheads.heads import HEADS, Head
 from manyheads.heads.hosts import saved_tensors
 from manyheads.heads.linear import why_not_plain
 from manyheads.huggingface.placement import NoHead, has_head, head_of, name_new_classes
 from manyheads.huggingface.saving import prepare_saving
-from manyheads.matrix import as_tensor
-from manyheads.subclassing import extend, override_forward
-from manyheads.twins import with_replaced
 
 Kind = TypeVar("Kind", bound=Head)
 

@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from manyheads._utils.subclassing import extend
 from manyheads.errors import InputError
 from manyheads.heads import Head, MultiLabelHead, SoftmaxHead
 from manyheads.heads.hosts import guard_against_plain_loading, mark
 from manyheads.huggingface.placement import has_head, head_of, name_new_classes
-from manyheads.subclassing import extend
 
 
 def prepare_saving(model: Any, head: Head) -> None:

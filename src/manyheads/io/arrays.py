@@ -13,9 +13,9 @@ from typing import IO, Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from manyheads._utils.memory import rows_within, slices
 from manyheads.errors import InputError, listed
 from manyheads.io.formats import format_of, open_bytes, reading
-from manyheads.memory import rows_within, slices
 
 _BATCH_NUMBERS = 2**20
 _BATCH_LINES = 2**13

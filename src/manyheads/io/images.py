@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from manyheads._utils.memory import slices
 from manyheads.errors import InputError, listed
 from manyheads.io.formats import IMAGE_SUFFIXES, reading
 from manyheads.io.table import Source, Table
-from manyheads.memory import slices
 
 IMAGE, LABEL = "image", "label"  # the columns of a folder
 MOST_PIXELS = 2**27

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from manyheads._utils.keys import TEXT, Keys, key
 from manyheads.errors import InputError
-from manyheads.keys import TEXT, Keys, key
 
 _SEPARATOR_NAMES = {"tab": "\t", r"\t": "\t", "space": " "}
 

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from manyheads.atomic import atomically
+from manyheads._utils.atomic import atomically
 from manyheads.errors import InputError
 
 _FORMULA = r"^\s*[=+\-@]|^[\t\r]"

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyheads.matrix import csr, is_sparse
-from manyheads.memory import upcast
-from manyheads.products import linear
+from manyheads._utils.matrix import csr, is_sparse
+from manyheads._utils.memory import upcast
+from manyheads._utils.products import linear
 
 _FEW_ENTRIES = 8  # times fewer than the columns
 

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from manyheads._utils.matrix import is_plain
+from manyheads._utils.memory import upcast
+from manyheads._utils.tracing import can_read, lies_within
 from manyheads.losses.rules import one_hot, smoothed
 from manyheads.losses.targets import LossOptions, TargetReader
 from manyheads.losses.tasks import mean_of
-from manyheads.matrix import is_plain
-from manyheads.memory import upcast
-from manyheads.tracing import can_read, lies_within
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from manyheads._utils.memory import upcast
 from manyheads.errors import cause_of
 from manyheads.losses.protocol import Loss, row_totals
 from manyheads.losses.shaped import Shaped
 from manyheads.losses.tasks import expanded
-from manyheads.memory import upcast
 
 # A kernel takes seconds to compile. From so many scores in a step, it saves a millisecond or more in each.
 _FEWEST_SCORES = 2**26

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from manyheads._utils.matrix import is_sparse
+from manyheads._utils.memory import aligned_slices, at_least_float32, empty_table
 from manyheads.losses.affine import product_dtype, without_autocast
 from manyheads.losses.compiled import is_worth_compiling
 from manyheads.losses.replay import RngState
 from manyheads.losses.shards import Shards, is_quick_in_shards
 from manyheads.losses.tasks import Task
 from manyheads.losses.walk import Gradients, Operands, Walk
-from manyheads.matrix import is_sparse
-from manyheads.memory import aligned_slices, at_least_float32, empty_table
 
 # Each block of rows reads the whole weight, so short blocks take up to twice as long as those of so many rows.
 _TALL_BLOCK = 1024

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from manyheads._utils.matrix import Rows, take_rows
+from manyheads._utils.memory import slices
 from manyheads.losses.tasks import Block, Task
-from manyheads.matrix import Rows, take_rows
-from manyheads.memory import slices
 
 _FREE_PADDING = 4096  # rows, which cost a GPU less than another block would
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from manyheads._utils.matrix import Rows, take_rows
+from manyheads._utils.memory import at_least_float32, upcast
 from manyheads.errors import InputError
 from manyheads.losses.replay import Replay
 from manyheads.losses.tasks import Task
-from manyheads.matrix import Rows, take_rows
-from manyheads.memory import at_least_float32, upcast
 
 
 def recomputed_loss(module: nn.Module, features: Tensor, task: Task, block_rows: int) -> Tensor:

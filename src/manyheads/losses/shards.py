@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from manyheads._utils.matrix import Rows, dense_rows, is_sparse, select_columns
+from manyheads._utils.memory import upcast
 from manyheads.errors import InputError
 from manyheads.losses.protocol import Loss
 from manyheads.losses.rules import CrossEntropy, smoothed
 from manyheads.losses.shaped import Shaped, shaped
 from manyheads.losses.statistics import SoftmaxStatistics, Statistics
 from manyheads.losses.tasks import LabelTask, OneHotTask, Task, weighted
-from manyheads.matrix import Rows, dense_rows, is_sparse, select_columns
-from manyheads.memory import upcast
 
 
 @dataclass(frozen=True)

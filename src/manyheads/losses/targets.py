@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple, TypedDict
 import torch
 from torch import Tensor
 
-from manyheads.devices import to_device
+from manyheads._utils.devices import to_device
+from manyheads._utils.matrix import as_dense, as_tensor, csr, is_sparse
+from manyheads._utils.memory import upcast
+from manyheads._utils.tracing import can_inspect, has_values, holds, lies_within, require
 from manyheads.errors import InputError
-from manyheads.matrix import as_dense, as_tensor, csr, is_sparse
-from manyheads.memory import upcast
-from manyheads.tracing import can_inspect, has_values, holds, lies_within, require
 
 IGNORE_INDEX = -100
 _CHECKED_AT_ONCE = 2**22

@@ -11,13 +11,13 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from manyheads._utils.matrix import Rows, dense_rows, take_rows
+from manyheads._utils.memory import aligned_slices, upcast
+from manyheads._utils.tracing import can_read, lies_within, version_of
 from manyheads.errors import InputError
 from manyheads.losses.protocol import Loss, row_totals
 from manyheads.losses.rules import one_hot
 from manyheads.losses.shaped import shaped
-from manyheads.matrix import Rows, dense_rows, take_rows
-from manyheads.memory import aligned_slices, upcast
-from manyheads.tracing import can_read, lies_within, version_of
 
 EVERY = slice(None)
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from manyheads._utils.matrix import Rows, add_rows, count_rows, take_rows
+from manyheads._utils.memory import ALIGNED_ENTRIES, at_least_float32, rows_within, slices, upcast
+from manyheads._utils.products import add_product, matmul, write_product
 from manyheads.losses.affine import affine
 from manyheads.losses.compiled import Differentiated, can_compile, compiled_losses
 from manyheads.losses.protocol import differentiate_, is_fused, row_shape, row_totals
 from manyheads.losses.tasks import EVERY, Block, Task, expanded, weighted
-from manyheads.matrix import Rows, add_rows, count_rows, take_rows
-from manyheads.memory import ALIGNED_ENTRIES, at_least_float32, rows_within, slices, upcast
-from manyheads.products import add_product, matmul, write_product
 
 _CPU_CACHE_BYTES = 2**21
 # The working copies that a loss makes of a part of the scores: the cross-entropy of class indices, a softmax's

@@ -8,7 +8,9 @@ from torch import Tensor
 from torchmetrics.utilities import dim_zero_cat
 
 from manyheads.heads.predictor import Predictor
-from manyheads.metrics.base import (
+from manyheads.heads.scored import LARGEST_LOG_LOSS
+from manyheads.metrics.ranking import ThresholdCurve
+from manyheads.metrics.sums import (
     Evaluation,
     HeadMetrics,
     Outcomes,
@@ -20,8 +22,6 @@ from manyheads.metrics.base import (
     row_weights,
     thinned,
 )
-from manyheads.ranking import ThresholdCurve
-from manyheads.scored import LARGEST_LOG_LOSS
 
 LARGEST_MATRIX = 1_000  # classes; above it there is no AUC, and the most confused pairs stand in for the matrix
 _MOST_PAIRS, _TOP, _MOST_BLOCKS = 20, 5, 64

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from manyheads.heads.predictor import Predictor
-from manyheads.metrics.base import (
+from manyheads.heads.scored import LARGEST_LOG_LOSS
+from manyheads.metrics.ranking import ThresholdCurve
+from manyheads.metrics.sums import (
     Evaluation,
     HeadMetrics,
     Outcomes,
@@ -17,8 +19,6 @@ from manyheads.metrics.base import (
     row_weights,
     thinned,
 )
-from manyheads.ranking import ThresholdCurve
-from manyheads.scored import LARGEST_LOG_LOSS
 
 MOST_CURVES = 30
 

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from manyheads.devices import float64_device
+from manyheads._utils.devices import float64_device
 from manyheads.heads import Head
 from manyheads.heads.linear import first_parameter
-from manyheads.metrics.base import Evaluation, HeadMetrics
+from manyheads.heads.scored import Scored
 from manyheads.metrics.classes import ClassMetrics
 from manyheads.metrics.labels import LabelMetrics
-from manyheads.scored import Scored
+from manyheads.metrics.sums import Evaluation, HeadMetrics
 
 
 def metrics_for(head: Head, is_shared: bool = False, positive: int | None = None) -> HeadMetrics:

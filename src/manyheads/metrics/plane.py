@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from manyheads._utils.matrix import Matrix, as_dense
 from manyheads.heads import OneVsRestHead
 from manyheads.heads.scoring import Scoring
-from manyheads.matrix import Matrix, as_dense
 
 _STEPS, MOST_POINTS = 500, 600
 

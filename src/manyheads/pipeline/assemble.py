@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from manyheads._utils.keys import spelled
+from manyheads._utils.modes import evaluating
 from manyheads.backbones import BACKBONES
 from manyheads.data.dataset import Split
 from manyheads.data.splits import Splits
 from manyheads.errors import InputError, cause_of
 from manyheads.heads import CosineHead, Head
 from manyheads.heads.linear import why_not_plain
-from manyheads.keys import spelled
 from manyheads.losses.targets import LossOptions
 from manyheads.losses.tasks import Task
 from manyheads.model import Model
-from manyheads.modes import evaluating
 from manyheads.pipeline.decide import class_indices, positive_class
 from manyheads.pipeline.nodes import bound, build, is_built, target_of
 from manyheads.pipeline.settings import Node, TrainSettings

@@ -12,11 +12,11 @@ from manyheads.decisions.temperature import at_predicted_shares, calibrate_score
 from manyheads.decisions.thresholds import tune_thresholds_scored
 from manyheads.errors import DataWarning, InputError, collected_warnings, listed, warn
 from manyheads.heads import Head, MultiLabelHead
+from manyheads.heads.scored import Scored
 from manyheads.losses.protocol import is_solvable
 from manyheads.model import Model, usual_positive
 from manyheads.pipeline.result import HeldOut
 from manyheads.pipeline.settings import TrainSettings
-from manyheads.scored import Scored
 from manyheads.solver.fit import fit
 
 _DEMANDS = ("min_precision", "min_recall", "min_accuracy")

@@ -10,8 +10,8 @@ from importlib import import_module
 import torch
 from torch import distributed
 
+from manyheads._utils.ranks import Ranks
 from manyheads.errors import InputError
-from manyheads.ranks import Ranks
 
 
 def chosen_device(name: str) -> torch.device:

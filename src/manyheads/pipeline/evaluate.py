@@ -10,6 +10,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from manyheads._utils.progress import Reporter
 from manyheads.data.classes import MAX_CLASSES, places_of
 from manyheads.data.dataset import Split
 from manyheads.data.labels import Labels
@@ -18,14 +19,13 @@ from manyheads.errors import DataWarning, InputError, collected_warnings, listed
 from manyheads.io.formats import is_table_name
 from manyheads.io.layout import Layout
 from manyheads.model import Model
-from manyheads.pipeline.encoders import reporting
 from manyheads.pipeline.measure import Measurement, description_of
+from manyheads.pipeline.pretrained import reporting
 from manyheads.pipeline.result import Result
 from manyheads.pipeline.settings import EvaluateSettings
 from manyheads.pipeline.verdict import verdict
 from manyheads.preprocessing.drift import Profile
 from manyheads.preprocessing.schema import Schema
-from manyheads.progress import Reporter
 
 
 def evaluate_model(

@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from manyheads.atomic import atomically, made
+from manyheads._utils.atomic import atomically, made
 from manyheads.errors import InputError, listed
 
 RECORD, METRICS, MODEL, LAST_CHECKPOINT = "run.json", "metrics.json", "model", "checkpoints/last.ckpt"

@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 from torch import Tensor
 
+from manyheads._utils.memory import upcast
 from manyheads.backbones import BACKBONES
 from manyheads.data.dataset import Split
 from manyheads.heads import HEADS
@@ -18,9 +19,8 @@ from manyheads.io.cells import is_plain, text_of
 from manyheads.io.images import read_image
 from manyheads.io.output import named
 from manyheads.io.table import LINES_PER_FILE, Table, loosely
-from manyheads.memory import upcast
-from manyheads.metrics.base import Evaluation
 from manyheads.metrics.measure import metrics_for, with_intervals
+from manyheads.metrics.sums import Evaluation
 from manyheads.model import Model
 from manyheads.preprocessing.inputs import PixelInputs, TokenInputs
 from manyheads.preprocessing.vectors import image_paths

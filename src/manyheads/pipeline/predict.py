@@ -8,22 +8,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from manyheads._utils.keys import names_in
+from manyheads._utils.matrix import Matrix
+from manyheads._utils.progress import Reporter
 from manyheads.data.rows import Roles, read_rows
 from manyheads.errors import InputError
-from manyheads.explanation import Explainer
 from manyheads.heads.predictor import Predictor
 from manyheads.io.formats import existing_file
 from manyheads.io.options import ParseOptions
 from manyheads.io.output import named, table_writer
 from manyheads.io.table import loosely
 from manyheads.io.tables import read_batches
-from manyheads.keys import names_in
-from manyheads.matrix import Matrix
 from manyheads.model import Model
+from manyheads.model.explanation import Explainer
 from manyheads.pipeline.devices import chosen_device
-from manyheads.pipeline.encoders import reporting
+from manyheads.pipeline.pretrained import reporting
 from manyheads.pipeline.settings import PredictSettings
-from manyheads.progress import Reporter
 
 _OWN_NAME = re.compile(r"prediction(_set)?|unsure|top\d+_(class|probability)|reason\d+_(column|share)")
 MOST_PROBABILITY_COLUMNS, DEFAULT_TOP_K = 1_000, 5

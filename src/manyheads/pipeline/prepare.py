@@ -9,6 +9,9 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from manyheads._utils.keys import spelled
+from manyheads._utils.matrix import Matrix, select_columns, side_by_side, stacked
+from manyheads._utils.progress import Reporter
 from manyheads.data.checks import warn_of_a_sorted_file
 from manyheads.data.dataset import Dataset, Split
 from manyheads.data.duplicates import row_hashes
@@ -17,12 +20,10 @@ from manyheads.decisions.conformal import check_enough_rows, rows_needed
 from manyheads.errors import InputError, collected_warnings
 from manyheads.io.cells import text_of
 from manyheads.io.table import Source, Table
-from manyheads.keys import spelled
-from manyheads.matrix import Matrix, select_columns, side_by_side, stacked
 from manyheads.pipeline.assemble import head_class
 from manyheads.pipeline.devices import chosen_device
-from manyheads.pipeline.encoders import Encoders
 from manyheads.pipeline.nodes import build
+from manyheads.pipeline.pretrained import Encoders
 from manyheads.pipeline.read import Read, read_files
 from manyheads.pipeline.settings import FileSettings, TrainSettings
 from manyheads.pipeline.tables import TrainingTable, Understood
@@ -31,7 +32,6 @@ from manyheads.preprocessing.schema import Schema
 from manyheads.preprocessing.terms import Term
 from manyheads.preprocessing.vectors import Vector
 from manyheads.preprocessing.words import Words
-from manyheads.progress import Reporter
 
 _CONFORMAL_SHARE, _CONFORMAL_ROWS = 0.15, 10_000
 

@@ -12,6 +12,8 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
+from manyheads._utils.keys import names_in
+from manyheads._utils.matrix import Matrix, as_tensor, stacked
 from manyheads.data.checks import refuse_a_measurement, refuse_rows_that_are_no_data
 from manyheads.data.classes import places_of, unite
 from manyheads.data.dataset import Dataset, Split
@@ -24,8 +26,6 @@ from manyheads.io.formats import IMAGE_SUFFIXES, format_of, is_table_name
 from manyheads.io.frames import is_column, is_frame
 from manyheads.io.images import IMAGE, LABEL, refuse_folders_of_splits
 from manyheads.io.table import Source, Table, loosely
-from manyheads.keys import names_in
-from manyheads.matrix import Matrix, as_tensor, stacked
 from manyheads.pipeline.settings import FileSettings
 from manyheads.pipeline.tables import TrainingTable
 from manyheads.preprocessing.inputs import ArrayInputs

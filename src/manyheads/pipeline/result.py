@@ -10,16 +10,16 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from manyheads._utils.matrix import Matrix
+from manyheads._utils.progress import Reporter
+from manyheads._utils.ranks import Ranks
 from manyheads.data.dataset import Split
+from manyheads.heads.scored import Scored, ScoredRows
 from manyheads.io.output import table_writer
 from manyheads.io.table import Table
-from manyheads.matrix import Matrix
-from manyheads.metrics.base import Evaluation
+from manyheads.metrics.sums import Evaluation
 from manyheads.model import Model
 from manyheads.pipeline.measure import Measurement, Mistake, Predictions, has_shown_features, in_order, shown_columns
-from manyheads.progress import Reporter
-from manyheads.ranks import Ranks
-from manyheads.scored import Scored, ScoredRows
 
 
 class RunContext(NamedTuple):

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, Self
 
+from manyheads._utils.keys import COUNT, NAMES, PATHS, POSITIVE, SHARE, TEXT, UP_TO_HALF, Keys, Rule, key
 from manyheads.errors import InputError
 from manyheads.io.options import ParseOptions
-from manyheads.keys import COUNT, NAMES, PATHS, POSITIVE, SHARE, TEXT, UP_TO_HALF, Keys, Rule, key
 
 # Something to build: `_target_` names it, or is it, and the other entries are its arguments.
 Node = dict[str, Any]

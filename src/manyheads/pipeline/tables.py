@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from manyheads._utils.keys import names_in
+from manyheads._utils.matrix import Matrix
 from manyheads.data.duplicates import Repeats, equal_in_all_columns, row_hashes, sharing_content
 from manyheads.data.roles import times_of
 from manyheads.data.rows import Rows
@@ -17,8 +19,6 @@ from manyheads.io.cells import is_filled, is_plain, matches, text_of
 from manyheads.io.dialect import parse_tables
 from manyheads.io.layout import Layout
 from manyheads.io.table import Column, Table
-from manyheads.keys import names_in
-from manyheads.matrix import Matrix
 from manyheads.pipeline.settings import FileSettings
 from manyheads.preprocessing.inference import (
     EncoderFor,

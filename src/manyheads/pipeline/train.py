@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from manyheads._utils.matrix import Matrix, as_dense
 from manyheads.data.splits import Splits
 from manyheads.decisions.conformal import conformalize_scored
 from manyheads.errors import InputError, collected_warnings
-from manyheads.explanation import Explainer, is_additive, owners_of
 from manyheads.heads import OneVsRestHead
-from manyheads.matrix import Matrix, as_dense
 from manyheads.metrics.plane import MOST_POINTS, Plane
 from manyheads.model import Model
+from manyheads.model.explanation import Explainer, is_additive, owners_of
 from manyheads.pipeline.assemble import backbone_arguments, build_model, first_rows, loss_options, why_not_copyable
 from manyheads.pipeline.decide import check_validation, decide, recentred
 from manyheads.pipeline.devices import chosen_device

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from manyheads.keys import spelled
+from manyheads._utils.keys import spelled
 
 _NO_GAIN = 0.99  # of the log loss that the frequencies alone give
 _FEW_ROWS = 10  # for each class

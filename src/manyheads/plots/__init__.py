@@ -9,21 +9,21 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 
+from manyheads._utils.matrix import as_tensor
 from manyheads.errors import InputError
-from manyheads.explanation import Explainer
+from manyheads.heads.scored import held_out_rows
 from manyheads.heads.scoring import Scoring
-from manyheads.matrix import as_tensor
-from manyheads.metrics.base import thinned
 from manyheads.metrics.classes import LARGEST_MATRIX
 from manyheads.metrics.measure import measure
 from manyheads.metrics.plane import Plane
+from manyheads.metrics.ranking import ThresholdCurve
+from manyheads.metrics.sums import thinned
+from manyheads.model.explanation import Explainer
 from manyheads.plots.effects import EFFECT_SIZE, draw_effect, explained_names
 from manyheads.plots.measured import confusion_size, draw_confusion, draw_reliability, draw_roc
 from manyheads.plots.regions import REGIONS_SIZE, draw_regions
 from manyheads.plots.style import PALETTE, percent, short, styled
-from manyheads.ranking import ThresholdCurve
 from manyheads.sampling import entropy_bits, token_probs
-from manyheads.scored import held_out_rows
 
 __all__ = ["confusion_matrix", "decision_regions", "effect", "reliability", "roc", "temperatures"]
 

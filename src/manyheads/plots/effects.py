@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib import dates
 from matplotlib.axes import Axes
 
-from manyheads.explanation import Effect
+from manyheads.model.explanation import Effect
 from manyheads.plots.style import BLUE, FAINT, ORANGE, PALETTE, plain_log_ticks, short
 
 EFFECT_SIZE = (4.4, 3.2)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from manyheads.matrix import Matrix
-from manyheads.memory import rows_within, slices
+from manyheads._utils.matrix import Matrix
+from manyheads._utils.memory import rows_within, slices
 
 _BY_CHANCE = 4  # standard errors
 _FAR_MEAN, _FAR_SPREAD, _FAR_SHARE = 0.5, 2, 0.2  # in standard deviations; as a factor; of the rows

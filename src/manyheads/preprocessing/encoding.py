@@ -9,11 +9,11 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from manyheads._utils.matrix import Matrix
+from manyheads._utils.memory import rows_within, slices
 from manyheads.io.dialect import Dialect
 from manyheads.io.frames import FrameCells
 from manyheads.io.table import Column, Table
-from manyheads.matrix import Matrix
-from manyheads.memory import rows_within, slices
 from manyheads.preprocessing.categories import Categories
 from manyheads.preprocessing.curves import DERIVED, NumericFeatures
 from manyheads.preprocessing.quantities import Number

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from manyheads._utils.matrix import Matrix, as_dense, as_tensor, is_sparse
 from manyheads.errors import InputError, listed
-from manyheads.matrix import Matrix, as_dense, as_tensor, is_sparse
 
 _SAMPLE_ROWS = 2000
 _LIKE_RANGES = 5  # the ratio of the largest range of a column to the least

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pyarrow as pa
 
+from manyheads._utils.matrix import Matrix
 from manyheads.errors import InputError
 from manyheads.io.dialect import Dialect
 from manyheads.io.formats import existing_file
@@ -19,7 +20,6 @@ from manyheads.io.frames import given_columns, is_column
 from manyheads.io.layout import Layout, without_empty_rows
 from manyheads.io.options import ParseOptions
 from manyheads.io.table import Quantities, Source, Table, loosely
-from manyheads.matrix import Matrix
 from manyheads.preprocessing.categories import Categories, Codes
 from manyheads.preprocessing.curves import DERIVED, Curve, Logarithm, Pair
 from manyheads.preprocessing.drift import Profile

@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from manyheads.atomic import atomically
+from manyheads._utils.atomic import atomically
 from manyheads.report.console import count
 
 

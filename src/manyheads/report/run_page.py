@@ -8,12 +8,12 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from manyheads import plots
-from manyheads.atomic import atomically
-from manyheads.explanation import Explainer
-from manyheads.matrix import Matrix
-from manyheads.metrics.base import Evaluation
+from manyheads._utils.atomic import atomically
+from manyheads._utils.matrix import Matrix
 from manyheads.metrics.plane import Plane
+from manyheads.metrics.sums import Evaluation
 from manyheads.model import Model
+from manyheads.model.explanation import Explainer
 from manyheads.pipeline.measure import Mistake
 from manyheads.pipeline.result import Result
 from manyheads.plots.effects import EFFECT_SIZE, draw_effect, explained_names

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from manyheads.heads.scored import LARGEST_LOG_LOSS
 from manyheads.pipeline.folder import PREDICTIONS
 from manyheads.pipeline.settings import FileSettings
-from manyheads.scored import LARGEST_LOG_LOSS
 
 # The keys of a file that leave its rows and their labels the same.
 _SAME_ROWS = {f"data.{name}" for name in FileSettings.defaults()} - {"data.path", "data.target", "data.val_path"}

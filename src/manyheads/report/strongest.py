@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from manyheads.explanation import Explainer, is_additive
 from manyheads.model import Model
+from manyheads.model.explanation import Explainer, is_additive
 from manyheads.plots.effects import explained_names
 
 _MOST = 16

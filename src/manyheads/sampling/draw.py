@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyheads.devices import as_float64, float64_device, uploaded
+from manyheads._utils.devices import as_float64, float64_device, uploaded
+from manyheads._utils.matrix import take_rows
 from manyheads.errors import InputError
-from manyheads.matrix import take_rows
 from manyheads.sampling.shape import Setting, Shaper
 
 _BLOCK = 256

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyheads.devices import as_float64, float64_device
+from manyheads._utils.devices import as_float64, float64_device
+from manyheads._utils.matrix import as_tensor, take_rows
+from manyheads._utils.memory import rows_within, slices, upcast
+from manyheads._utils.top_k import best_first
+from manyheads._utils.tracing import require
 from manyheads.errors import InputError
-from manyheads.matrix import as_tensor, take_rows
-from manyheads.memory import rows_within, slices, upcast
 from manyheads.sampling.filters import keep_min_p_, keep_top_k_, keep_top_p_
-from manyheads.top_k import best_first
-from manyheads.tracing import require
 
 Setting = float | Tensor  # one number, or one for each row
 _CPU_CACHE_TOKENS = 2**20

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manyheads.matrix import Matrix
-from manyheads.memory import upcast
-from manyheads.products import product
+from manyheads._utils.matrix import Matrix
+from manyheads._utils.memory import upcast
+from manyheads._utils.products import product
 from manyheads.solver.objective import Setup
 from manyheads.solver.preconditioner import cholesky
 

@@ -11,10 +11,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from manyheads._utils.matrix import Rows, add_rows, csr, select_columns, take_rows
+from manyheads._utils.memory import rows_within
+from manyheads._utils.products import product, sparse_product, sparse_transpose
 from manyheads.losses.tasks import Block, Task
-from manyheads.matrix import Rows, add_rows, csr, select_columns, take_rows
-from manyheads.memory import rows_within
-from manyheads.products import product, sparse_product, sparse_transpose
 from manyheads.solver.reader import Reader
 
 # A softmax over so few classes is far quicker where the rows run along the memory.

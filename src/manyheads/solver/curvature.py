@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from manyheads.products import product
+from manyheads._utils.products import product
 from manyheads.solver.blocks import DenseBlock
 from manyheads.solver.objective import Objective
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from manyheads.matrix import select_columns
-from manyheads.products import product
+from manyheads._utils.matrix import select_columns
+from manyheads._utils.products import product
 from manyheads.solver.objective import Objective
 
 _MOST_AXES = 512

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import torch
 
-from manyheads.devices import matmul_precision
+from manyheads._utils.devices import matmul_precision
+from manyheads._utils.matrix import as_dense
 from manyheads.errors import ConvergenceWarning, DataWarning, InputError, listed, warn
 from manyheads.heads import Head
 from manyheads.heads.fitted import PINNED_SCORE, is_unfittable
 from manyheads.losses.targets import IGNORE_INDEX
-from manyheads.matrix import as_dense
 from manyheads.solver.path import RegularizationPath, Reporter, Solution
 from manyheads.solver.problem import Parameters
 from manyheads.solver.request import Request, is_auto, is_list

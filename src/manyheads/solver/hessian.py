@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from manyheads._utils.matrix import Rows, take_rows
+from manyheads._utils.memory import rows_within, slices
+from manyheads._utils.products import product
 from manyheads.losses.tasks import EVERY
-from manyheads.matrix import Rows, take_rows
-from manyheads.memory import rows_within, slices
-from manyheads.products import product
 from manyheads.solver.blocks import DenseBlock
 from manyheads.solver.objective import Objective
 from manyheads.solver.preconditioner import cholesky

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from manyheads.solver.descent import Descent
 from manyheads.solver.hessian import HessianEstimator
-from manyheads.solver.l1 import OrthantNewton
 from manyheads.solver.objective import Objective
+from manyheads.solver.orthant import OrthantNewton
 from manyheads.solver.planner import Planner
 from manyheads.solver.reader import evenly_spread
 from manyheads.solver.stopping import Goal, Outcome, StoppingRule, Watcher

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from manyheads.devices import matmul_precision
+from manyheads._utils.devices import matmul_precision
+from manyheads._utils.matrix import Matrix, is_sparse, take_rows
+from manyheads._utils.ranks import Ranks
 from manyheads.errors import InputError
 from manyheads.heads.fitted import PINNED_SCORE
 from manyheads.losses.protocol import SolvableLoss
 from manyheads.losses.tasks import Task
-from manyheads.matrix import Matrix, is_sparse, take_rows
-from manyheads.ranks import Ranks
 from manyheads.solver.blocks import DenseBlock, Loader
 from manyheads.solver.reader import Reader
 from manyheads.solver.targets import side_weights

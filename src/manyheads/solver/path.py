@@ -10,10 +10,10 @@ import numpy as np
 from torch import Tensor
 
 from manyheads.solver.bases import Basis
-from manyheads.solver.l1 import OrthantNewton
 from manyheads.solver.minimise import Minimiser
 from manyheads.solver.newton import NewtonSteps
 from manyheads.solver.objective import Objective
+from manyheads.solver.orthant import OrthantNewton
 from manyheads.solver.problem import Parameters, Penalty, Problem
 from manyheads.solver.stopping import FLOAT32_TOL, Goal, Outcome, Status, Watcher, gap_bound
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from manyheads.memory import rows_within, slices
-from manyheads.products import gram_matrices, product
+from manyheads._utils.memory import rows_within, slices
+from manyheads._utils.products import gram_matrices, product
 from manyheads.solver.curvature import Curvature
 from manyheads.solver.objective import Objective
 

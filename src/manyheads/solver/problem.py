@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from manyheads._utils.matrix import Matrix
 from manyheads.losses.rules import BinaryCrossEntropy, CrossEntropy
 from manyheads.losses.tasks import Task
-from manyheads.matrix import Matrix
 from manyheads.solver.bases import Basis, smaller_basis
 from manyheads.solver.objective import Objective, Setup
 from manyheads.solver.reader import exceeds_float32

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manyheads.devices import uploaded
-from manyheads.matrix import Matrix, Rows, select_columns
-from manyheads.memory import rows_within, slices
-from manyheads.ranks import Ranks
+from manyheads._utils.devices import uploaded
+from manyheads._utils.matrix import Matrix, Rows, select_columns
+from manyheads._utils.memory import rows_within, slices
+from manyheads._utils.ranks import Ranks
 
 PIVOT_ROWS = 15
 _OUTLIER = 30  # times the geometric mean of a column's deviations, which is 16 deviations of a normal distribution

@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manyheads.devices import float64_device
+from manyheads._utils.devices import float64_device
+from manyheads._utils.matrix import Matrix, as_tensor
+from manyheads._utils.memory import MIB, checked_budget
+from manyheads._utils.progress import Lines
+from manyheads._utils.ranks import Ranks
 from manyheads.errors import InputError
 from manyheads.heads.base import Head
 from manyheads.heads.linear import first_parameter, why_not_plain
+from manyheads.heads.scored import labelled_rows
 from manyheads.losses.protocol import is_solvable
 from manyheads.losses.targets import IGNORE_INDEX
 from manyheads.losses.tasks import Task
-from manyheads.matrix import Matrix, as_tensor
-from manyheads.memory import MIB, checked_budget
-from manyheads.progress import Lines
-from manyheads.ranks import Ranks
-from manyheads.scored import labelled_rows
 from manyheads.solver.objective import Setup
 from manyheads.solver.path import Reporter
 from manyheads.solver.problem import Penalty, Problem

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from manyheads._utils.folds import RowLosses, assign_folds, default_folds
 from manyheads.errors import DataWarning, InputError, warn
-from manyheads.folds import RowLosses, assign_folds, default_folds
 from manyheads.heads.fitted import Calibration
+from manyheads.heads.scored import LARGEST_LOG_LOSS, Scored, ScoredRows, is_unseen
 from manyheads.heads.scoring import Scoring, block_rows
 from manyheads.losses.affine import affine
-from manyheads.scored import LARGEST_LOG_LOSS, Scored, ScoredRows, is_unseen
 from manyheads.solver.directions import is_held_back, principal_axes, variance_of_small_axes
 from manyheads.solver.objective import Objective
 from manyheads.solver.path import RegularizationPath, Solution

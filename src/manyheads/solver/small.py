@@ -17,12 +17,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from manyheads._utils.matrix import Matrix, Rows, csr, take_rows
+from manyheads._utils.memory import slices
+from manyheads._utils.products import product, sparse_product, sparse_transpose
 from manyheads.losses.protocol import SolvableLoss
 from manyheads.losses.rules import BinaryCrossEntropy
 from manyheads.losses.tasks import EVERY, Task
-from manyheads.matrix import Matrix, Rows, csr, take_rows
-from manyheads.memory import slices
-from manyheads.products import product, sparse_product, sparse_transpose
 from manyheads.solver.curvature import LEAST_PROBABILITY
 from manyheads.solver.reader import PIVOT_ROWS
 

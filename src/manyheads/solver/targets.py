@@ -11,16 +11,16 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from manyheads.folds import rarest_labels
+from manyheads._utils.folds import rarest_labels
+from manyheads._utils.matrix import Rows, take_rows
+from manyheads._utils.memory import rows_within, slices
+from manyheads._utils.ranks import Ranks
 from manyheads.heads.fitted import PINNED_SCORE
+from manyheads.heads.scored import label_weight
 from manyheads.losses.pairs import PairTask
 from manyheads.losses.protocol import SolvableLoss
 from manyheads.losses.rules import BinaryCrossEntropy, CrossEntropy
 from manyheads.losses.tasks import EVERY, LabelTask, Task
-from manyheads.matrix import Rows, take_rows
-from manyheads.memory import rows_within, slices
-from manyheads.ranks import Ranks
-from manyheads.scored import label_weight
 
 _CPU_ENTRIES, _GPU_ENTRIES = 2**17, 2**24  # of a table of targets that are made dense at once
 

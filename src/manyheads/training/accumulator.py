@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.utils.data import DistributedSampler
 from torchmetrics import Metric, SumMetric
 
-from manyheads.devices import float64_device
+from manyheads._utils.devices import float64_device
 from manyheads.heads.base import Head
 from manyheads.heads.linear import first_parameter
+from manyheads.heads.scored import LARGEST_LOG_LOSS, ScoredBlock, with_float64
 from manyheads.losses.targets import IGNORE_INDEX
 from manyheads.losses.tasks import Task, mean_of
-from manyheads.metrics.base import Evaluation
 from manyheads.metrics.measure import metrics_for
-from manyheads.scored import LARGEST_LOG_LOSS, ScoredBlock, with_float64
+from manyheads.metrics.sums import Evaluation
 
 _SUMS = ("loss", "weighted_log_loss", "weight")
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from manyheads.batches import embedded_by
+from manyheads._utils.batches import embedded_by
+from manyheads._utils.matrix import take_rows
+from manyheads._utils.modes import evaluating
 from manyheads.heads import Head
-from manyheads.matrix import take_rows
-from manyheads.modes import evaluating
 from manyheads.training.module import ClassifierModule
 
 _COPIES = "copies."

@@ -11,14 +11,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import Metric, MetricCollection
 
-from manyheads.batches import embedded_by, features_in, weighted_batch
-from manyheads.devices import to_device
+from manyheads._utils.batches import embedded_by, features_in, weighted_batch
+from manyheads._utils.devices import to_device
+from manyheads._utils.matrix import as_tensor
+from manyheads._utils.memory import upcast
 from manyheads.errors import InputError
 from manyheads.heads import Head
 from manyheads.losses.targets import IGNORE_INDEX
-from manyheads.matrix import as_tensor
-from manyheads.memory import upcast
-from manyheads.metrics.base import Evaluation
+from manyheads.metrics.sums import Evaluation
 from manyheads.training.accumulator import MetricAccumulator
 from manyheads.training.figures import log_confusion_matrix
 from manyheads.training.schedule import Interval, scheduler_config

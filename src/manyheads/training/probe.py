@@ -9,10 +9,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
-from manyheads.embedding import embed
 from manyheads.errors import InputError
 from manyheads.heads import SoftmaxHead
 from manyheads.losses.targets import IGNORE_INDEX
+from manyheads.model.embedding import embed
 from manyheads.solver.fit import fit
 
 

@@ -9,24 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from manyheads._utils.folds import NEVER_HELD_OUT
+from manyheads._utils.matrix import Matrix, scaled
+from manyheads._utils.memory import MIB
+from manyheads._utils.ranks import Ranks
 from manyheads.data.dataset import Split
 from manyheads.data.splits import Splits
 from manyheads.errors import DataWarning, warn
-from manyheads.folds import NEVER_HELD_OUT
+from manyheads.heads.scored import Scored, ScoredBlock
 from manyheads.losses.targets import LossOptions
-from manyheads.matrix import Matrix, scaled
-from manyheads.memory import MIB
 from manyheads.model import Model
 from manyheads.pipeline.assemble import with_width
-from manyheads.pipeline.fits.blocks import Choice, Evidence, choose_scales, choose_terms, has_a_choice
+from manyheads.pipeline.fits.candidates import Choice, Evidence, choose_scales, choose_terms, has_a_choice
 from manyheads.pipeline.nodes import is_built
 from manyheads.pipeline.prepare import Data
 from manyheads.pipeline.result import Fitted, RunContext
 from manyheads.pipeline.settings import ExactSettings, FileSettings, TrainSettings
 from manyheads.preprocessing.inputs import differ_in_scale
 from manyheads.preprocessing.schema import Schema
-from manyheads.ranks import Ranks
-from manyheads.scored import Scored, ScoredBlock
 from manyheads.solver.fit import FitResult, fit
 
 _VALIDATION_BY_FOLDS = {0: "from the validation file", 1: "held out, then fitted on as well"}

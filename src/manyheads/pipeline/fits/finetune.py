@@ -7,17 +7,17 @@ from typing import Any
 from manyheads.data.dataset import Split
 from manyheads.decisions.temperature import calibrate_scored
 from manyheads.errors import InputError
+from manyheads.heads.scored import Scored
 from manyheads.losses.targets import LossOptions
 from manyheads.metrics.measure import measure
 from manyheads.model import Model
-from manyheads.pipeline.encoders import reporting
 from manyheads.pipeline.fits.exact import fit_exact
 from manyheads.pipeline.fits.trainer import module_settings, record_priors, run_trainer
 from manyheads.pipeline.prepare import Data
+from manyheads.pipeline.pretrained import reporting
 from manyheads.pipeline.result import Fitted, RunContext
 from manyheads.pipeline.settings import SGDSettings, TrainSettings
 from manyheads.preprocessing.schema import Schema
-from manyheads.scored import Scored
 from manyheads.training import ClassifierModule
 from manyheads.training.finetuning import EncodingBackbone, RawDataModule
 

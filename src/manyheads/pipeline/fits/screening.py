@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manyheads.memory import rows_within, slices
+from manyheads._utils.memory import rows_within, slices
+from manyheads._utils.products import product
 from manyheads.preprocessing.categories import Categories
 from manyheads.preprocessing.curves import Curve, Levels, Logarithm, Pair, Ramps, count_levels, knots_of
 from manyheads.preprocessing.quantities import Number
-from manyheads.products import product
 
 _FEWEST_KNOTS, _MOST_KNOTS, _ROWS_PER_KNOT = 12, 24, 50
 _MOST_PAIRED, _TESTED_LEVELS = 40, 6  # the columns that may be in a pair, and the levels of each in the test

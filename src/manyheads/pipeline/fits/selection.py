@@ -13,13 +13,13 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from manyheads.folds import NEVER_HELD_OUT, RowLosses
+from manyheads._utils.folds import NEVER_HELD_OUT, RowLosses
+from manyheads._utils.matrix import Matrix, as_dense, scaled, side_by_side
 from manyheads.heads import Head
 from manyheads.heads.fitted import Calibration
+from manyheads.heads.scored import Scored
 from manyheads.losses.affine import affine
-from manyheads.matrix import Matrix, as_dense, scaled, side_by_side
 from manyheads.preprocessing.terms import Term
-from manyheads.scored import Scored
 from manyheads.solver.fit import cross_validate
 from manyheads.solver.problem import Parameters, Penalty
 

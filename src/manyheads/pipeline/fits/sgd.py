@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 from manyheads.data.splits import Splits
+from manyheads.heads.scored import Scored, ScoredRows
 from manyheads.losses.targets import LossOptions
 from manyheads.model import Model
 from manyheads.pipeline.fits.trainer import module_settings, record_priors, run_trainer
 from manyheads.pipeline.result import Fitted, RunContext
 from manyheads.pipeline.settings import SGDSettings, TrainSettings
-from manyheads.scored import Scored, ScoredRows
 from manyheads.training import ClassifierModule, DataModule
 from manyheads.training.cross_validation import CrossValidatedModule
 

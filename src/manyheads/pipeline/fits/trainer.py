@@ -18,7 +18,9 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from manyheads.atomic import writing
+from manyheads._utils.atomic import writing
+from manyheads._utils.progress import Lines, Reporter
+from manyheads._utils.ranks import Ranks
 from manyheads.backbones import BACKBONES
 from manyheads.data.dataset import Split
 from manyheads.errors import InputError, ignoring
@@ -29,8 +31,6 @@ from manyheads.pipeline.folder import LAST_CHECKPOINT
 from manyheads.pipeline.nodes import bound, build
 from manyheads.pipeline.result import RunContext
 from manyheads.pipeline.settings import Node, SGDSettings, TrainSettings
-from manyheads.progress import Lines, Reporter
-from manyheads.ranks import Ranks
 from manyheads.solver.targets import training_priors
 from manyheads.training import ClassifierModule
 from manyheads.training.data import epoch_seed

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, Unpack
 import torch
 from torch import Tensor
 
-from manyheads.devices import float64_device
+from manyheads._utils.devices import float64_device
+from manyheads._utils.matrix import Matrix
+from manyheads._utils.memory import rows_within, upcast
 from manyheads.errors import InputError
 from manyheads.heads.base import Head
 from manyheads.heads.blocks import budget_of, table_bytes
@@ -17,8 +19,6 @@ from manyheads.heads.scoring import Scoring
 from manyheads.losses.rules import BinaryCrossEntropy
 from manyheads.losses.targets import LossOptions
 from manyheads.losses.tasks import LabelTask, Task
-from manyheads.matrix import Matrix
-from manyheads.memory import rows_within, upcast
 
 # One row's log loss is cut off here, at a probability of 2e-16, so that a single row cannot decide a mean.
 LARGEST_LOG_LOSS = 36.0

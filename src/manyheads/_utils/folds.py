@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from manyheads.ranks import Ranks
+from manyheads._utils.ranks import Ranks
 
 NEVER_HELD_OUT = -1
 _FOLDS = 5

@@ -10,14 +10,14 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from manyheads.atomic import atomically
+from manyheads._utils.atomic import atomically
+from manyheads._utils.modes import evaluating
 from manyheads.backbones import BACKBONES
 from manyheads.errors import InputError, cause_of
 from manyheads.heads import HEADS
 from manyheads.heads.base import Head
 from manyheads.heads.calibrated import saved_values
 from manyheads.heads.linear import first_parameter, has_hooks, why_not_plain
-from manyheads.modes import evaluating
 from manyheads.preprocessing.inputs import ArrayInputs, Inputs, PixelInputs, TokenInputs
 
 FORMAT_VERSION = 3

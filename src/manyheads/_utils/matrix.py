@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from manyheads._utils.memory import empty_table, rows_within, slices
 from manyheads.errors import InputError, ignoring
-from manyheads.memory import empty_table, rows_within, slices
 
 Rows = slice | Tensor
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)

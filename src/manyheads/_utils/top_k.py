@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from manyheads.tracing import can_read, is_eager
+from manyheads._utils.tracing import can_read, is_eager
 
 _FEWEST_IN_A_GROUP = 16
 

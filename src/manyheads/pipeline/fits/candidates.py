@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from manyheads._utils.folds import NEVER_HELD_OUT, hold_out
+from manyheads._utils.matrix import scaled, select_columns, stacked
+from manyheads._utils.memory import upcast
 from manyheads.data.dataset import Split
 from manyheads.data.splits import Splits
-from manyheads.folds import NEVER_HELD_OUT, hold_out
 from manyheads.heads import Head
+from manyheads.heads.scored import ScoredBlock
 from manyheads.losses.targets import LossOptions
-from manyheads.matrix import scaled, select_columns, stacked
-from manyheads.memory import upcast
 from manyheads.pipeline.fits.screening import PairScreen, curves_for
 from manyheads.pipeline.fits.selection import Block, Candidate, Selection, simplest
 from manyheads.pipeline.settings import TrainSettings
@@ -24,7 +25,6 @@ from manyheads.preprocessing.schema import Schema
 from manyheads.preprocessing.terms import Term
 from manyheads.preprocessing.vectors import Vector
 from manyheads.preprocessing.words import Words
-from manyheads.scored import ScoredBlock
 from manyheads.solver.problem import Parameters, Penalty
 
 PLAIN, CURVES, CODES, PAIRS = "other columns", "curves", "codes", "pairs"

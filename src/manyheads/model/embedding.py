@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from manyheads.atomic import atomically
-from manyheads.batches import as_tuple, embedded_by, on_device
-from manyheads.devices import to_device
+from manyheads._utils.atomic import atomically
+from manyheads._utils.batches import as_tuple, embedded_by, on_device
+from manyheads._utils.devices import to_device
+from manyheads._utils.matrix import as_tensor
+from manyheads._utils.modes import evaluating
+from manyheads._utils.progress import progress
 from manyheads.errors import InputError
-from manyheads.matrix import as_tensor
-from manyheads.modes import evaluating
-from manyheads.progress import progress
 
 
 def embed(backbone: nn.Module, loader: Iterable[Any], *, out: str | Path | None = None) -> tuple[Tensor, Tensor]:

@@ -15,10 +15,10 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from manyheads.folds import group_sums
+from manyheads._utils.folds import group_sums
 from manyheads.heads.predictor import Predictor
-from manyheads.intervals import loss_interval, share_interval, widening
-from manyheads.ranking import ThresholdCurve
+from manyheads.metrics.intervals import loss_interval, share_interval, widening
+from manyheads.metrics.ranking import ThresholdCurve
 
 BINS = 10
 MOST_MISTAKES = 24

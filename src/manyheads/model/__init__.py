@@ -9,19 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from manyheads._utils.matrix import Matrix
+from manyheads._utils.memory import upcast
+from manyheads._utils.modes import evaluating
 from manyheads.errors import InputError, listed
-from manyheads.explanation import BIAS, Explainer
 from manyheads.heads.base import Head
 from manyheads.heads.linear import first_parameter
 from manyheads.heads.predictor import Predictor
+from manyheads.heads.scored import Scored, score_rows
 from manyheads.heads.scoring import Scoring, block_rows, whole_scores
 from manyheads.losses.targets import LossOptions
-from manyheads.matrix import Matrix
-from manyheads.memory import upcast
-from manyheads.model_files import Parts, read_parts, write_parts
-from manyheads.modes import evaluating
+from manyheads.model.explanation import BIAS, Explainer
+from manyheads.model.files import Parts, read_parts, write_parts
 from manyheads.preprocessing.inputs import ArrayInputs, Inputs
-from manyheads.scored import Scored, score_rows
 
 # Rows at a time. A backbone's hidden layers are far wider than its input.
 _HEAD_ROWS, _BACKBONE_ROWS = 8192, 512

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from manyheads._utils.modes import evaluating
+from manyheads._utils.products import onednn_linear
 from manyheads.encoders.cache import Cache
 from manyheads.errors import InputError
-from manyheads.modes import evaluating
-from manyheads.products import onednn_linear
 
 
 class Pretrained(nn.Module, ABC):

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from manyheads._utils.matrix import Matrix, as_dense
+from manyheads._utils.memory import rows_within, slices
 from manyheads.errors import InputError, listed
 from manyheads.heads.linear import why_not_plain
-from manyheads.matrix import Matrix, as_dense
-from manyheads.memory import rows_within, slices
 
 BIAS = "bias"
 _BLOCK_ENTRIES, _CURVE_POINTS, _DEVIATIONS = 2**20, 200, 3

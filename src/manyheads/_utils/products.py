@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from manyheads.matrix import csr, is_plain
-from manyheads.memory import empty_table
-from manyheads.tracing import is_eager
+from manyheads._utils.matrix import csr, is_plain
+from manyheads._utils.memory import empty_table
+from manyheads._utils.tracing import is_eager
 
 # oneDNN compiles a kernel for each new shape, in about half a millisecond. A product of `_ANY_SHAPE` multiplications
 # repays that at once. Smaller ones must recur, as those of a fit do, and those of a batch with a round number of rows.

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from manyheads._utils.keys import spelled
+from manyheads._utils.progress import Reporter
 from manyheads.errors import InputError
-from manyheads.keys import spelled
 from manyheads.model import Model
 from manyheads.preprocessing.inference import Reading
-from manyheads.progress import Reporter
 
 IMAGE_ENCODER = "facebook/dinov2-small"
 
