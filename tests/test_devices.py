@@ -16,7 +16,7 @@ from manyheads.heads import HEADS
 from manyheads.heads.scored import score_rows
 from manyheads.metrics.measure import measure
 from manyheads.solver import blocks, objective
-from manyheads.solver.targets import class_totals
+from manyheads.solver.objective import class_totals
 from manyheads.training.accumulator import MetricAccumulator
 
 KINDS = ["cuda", "mps"]

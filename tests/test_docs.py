@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 from tiny_encoders import sentences
 
 import manyheads as mh
-from manyheads.commands.keys import COMMANDS, GROUPS
+from manyheads.commands.arguments import COMMANDS, GROUPS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -13,7 +13,7 @@ import pandas as pd
 from measure import print_row
 from sentence_transformers import SentenceTransformer
 
-from manyheads.encoders.files import open_encoder
+from manyheads.encoders.kinds import open_encoder
 
 MODELS = ("sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2")
 PEER_BATCHES = (16, 32, 128)

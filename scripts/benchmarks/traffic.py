@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import manyheads as mh
-from manyheads.losses import compiled, fused, walk
-from manyheads.losses.protocol import row_shape
+from manyheads.losses import compiled, fused
+from manyheads.losses.rules import row_shape
 from manyheads.losses.tasks import OneHotTask
 
 ROWS, FEATURES, CLASSES, BUDGET = 16_384, 2048, 128_256, 2**30
@@ -109,7 +109,7 @@ def walk_traffic(name, is_compiled, rows=ROWS, width=FEATURES, classes=CLASSES, 
 
     with (
         mock.patch.object(fused, "is_worth_compiling", return_value=is_compiled),
-        mock.patch.object(walk, "compiled_losses", kernel),
+        mock.patch.object(fused, "compiled_losses", kernel),
         Traffic() as traffic,
     ):
         torch.autograd.grad(fused.fused_loss(features, weight, None, task, budget, summed).sum(), [features, weight])

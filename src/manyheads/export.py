@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from manyheads._utils.atomic import atomically
 from manyheads._utils.keys import spelled
-from manyheads._utils.modes import evaluating
+from manyheads._utils.modules import evaluating
 from manyheads.errors import InputError, collected_warnings, ignoring, listed
 from manyheads.heads.linear import first_parameter
 from manyheads.model import Model

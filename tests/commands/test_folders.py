@@ -15,7 +15,7 @@ from helpers import churn, plants, refusal, run, train
 
 import manyheads as mh
 from manyheads.export import export_onnx
-from manyheads.report.run_page import RunPage
+from manyheads.report.page import RunPage
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 FILE = ["data=file", "data.path=t.csv", "data.target=kind"]

@@ -16,8 +16,7 @@ from sklearn.linear_model import LogisticRegression
 import manyheads as mh
 from manyheads.commands.config import compose, resolved
 from manyheads.data.toy import toy2d
-from manyheads.pipeline.nodes import bound
-from manyheads.pipeline.settings import TrainSettings
+from manyheads.pipeline.settings import TrainSettings, bound
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 

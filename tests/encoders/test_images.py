@@ -9,7 +9,7 @@ from PIL import Image
 from tiny_encoders import image_encoder, photos
 
 import manyheads as mh
-from manyheads.encoders.files import open_encoder
+from manyheads.encoders.kinds import open_encoder
 from manyheads.io import images
 from manyheads.pipeline import encoders
 

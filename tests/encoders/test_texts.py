@@ -13,8 +13,7 @@ from tiny_encoders import SIZES, sentences, text_encoder
 from transformers import AutoModel, AutoTokenizer, RobertaConfig, RobertaModel
 
 import manyheads as mh
-from manyheads.encoders.files import open_encoder
-from manyheads.encoders.text import TextEncoder
+from manyheads.encoders.kinds import TextEncoder, open_encoder
 from manyheads.training import ClassifierModule
 
 pytestmark = [pytest.mark.usefixtures("in_tmp"), pytest.mark.filterwarnings("ignore::manyheads.DataWarning")]

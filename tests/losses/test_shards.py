@@ -7,7 +7,7 @@ from torch.distributions import Categorical
 from torch.nn.functional import cross_entropy
 
 import manyheads as mh
-from manyheads.losses.walk import Walk
+from manyheads.losses.fused import Walk
 
 WIDTH, CLASSES, ROWS, BUDGET = 96, 3101, 40, 2**17
 

@@ -6,9 +6,7 @@ from sklearn import metrics as peer
 
 import manyheads as mh
 from manyheads.metrics import sums
-from manyheads.metrics.classes import ClassMetrics
-from manyheads.metrics.labels import LabelMetrics
-from manyheads.metrics.measure import with_intervals
+from manyheads.metrics.measure import ClassMetrics, LabelMetrics, with_intervals
 
 
 def measure(head, scores, truth, batch=1000, weight=None):

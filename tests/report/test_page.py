@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import blobs, train
 
-from manyheads.plots.measured import draw_reliability
+from manyheads.plots.drawing import draw_reliability
 from manyheads.plots.style import as_svg, styled
 from manyheads.report.figures import figure_of
 

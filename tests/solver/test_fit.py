@@ -14,7 +14,7 @@ from sklearn.linear_model import LogisticRegression
 import manyheads as mh
 from manyheads.data import mnist
 from manyheads.solver import objective
-from manyheads.solver.bases import MergedColumns
+from manyheads.solver.problem import MergedColumns
 from manyheads.solver.stopping import gap_bound
 
 METHODS = list(mh.METHODS)

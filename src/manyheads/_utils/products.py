@@ -4,6 +4,8 @@ In float32, torch's own product on a CPU calls MKL. torch ships oneDNN too, whic
 side is thin, and twice as fast at any shape on an AMD processor with AVX-512, which MKL leaves unused.
 """
 
+import math
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -12,9 +14,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from manyheads._utils.matrix import csr, is_plain
-from manyheads._utils.memory import empty_table
-from manyheads._utils.tracing import is_eager
+from manyheads._utils.devices import can_read, is_eager
+from manyheads._utils.matrix import csr, empty_table, is_plain, is_sparse, upcast
 
 # oneDNN compiles a kernel for each new shape, in about half a millisecond. A product of `_ANY_SHAPE` multiplications
 # repays that at once. Smaller ones must recur, as those of a fit do, and those of a batch with a round number of rows.
@@ -34,6 +35,8 @@ _IS_AMD_WITH_AVX512 = (
 )
 # Such as a FLOP counter, or that of `make_fx`. They know only torch's public operators.
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_FEW_ENTRIES = 8  # times fewer than the columns
+_FEWEST_IN_A_GROUP = 16
 
 
 def linear(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -238,3 +241,76 @@ def _accumulates_in_float32(device: torch.device, dtype: torch.dtype) -> bool:
     except (RuntimeError, TypeError):
         return False
     return True
+
+
+def affine(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear`, for features of any type, and for sparse ones."""
+    if not is_sparse(features):
+        return linear(features if features.dtype == weight.dtype else features.to(product_dtype(weight)), weight, bias)
+    dtype = product_dtype(weight)
+    if _has_few_entries(features):
+        # torch's product would copy the whole weight, of which a few texts touch little.
+        columns, weight = features.col_indices(), weight.index_select(1, features.col_indices())
+        features = csr(features.crow_indices(), torch.arange(len(columns)).to(columns), features.values(), len(columns))
+    weight = upcast(weight)  # there are no sparse products in half precision
+    with without_autocast(weight.device):
+        scores = torch.sparse.mm(features.to(weight.dtype), weight.T)
+    return (scores if bias is None else scores + bias).to(dtype)
+
+
+def _has_few_entries(features: Tensor) -> bool:
+    is_plain_csr = features.layout == torch.sparse_csr and not features.requires_grad
+    return is_plain_csr and 0 < _FEW_ENTRIES * len(features.values()) < features.shape[1]
+
+
+def soft_capped(scores: Tensor, cap: float | None, in_place: bool = False) -> Tensor:
+    """Held smoothly within ±cap."""
+    if cap is None:
+        return scores
+    return scores.div_(cap).tanh_().mul_(cap) if in_place else cap * (scores / cap).tanh()
+
+
+def product_dtype(weight: Tensor) -> torch.dtype:
+    """The type in which `linear` would multiply by this weight."""
+    device = weight.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
+        return torch.get_autocast_dtype(device)
+    return weight.dtype
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
+
+
+def best_first(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The values and the indices, each (..., k), of the largest in (..., K). NaN counts as the largest."""
+    width = values.shape[-1]
+    if is_eager() and (length := math.isqrt(width // k)) >= _FEWEST_IN_A_GROUP:
+        return _among_the_best_groups(values, k, length)
+    if k == 1:
+        return values.max(-1, keepdim=True)
+    if can_read(values):
+        best, indices = values.topk(min(k + 1, width))
+        if (best[..., :-1] > best[..., 1:]).all():
+            return best[..., :k], indices[..., :k]
+    # `topk` only finds the cut, and the lowest indices fill the last places.
+    cut = values.topk(k).values[..., -1:]
+    earliness = torch.arange(width, 0, -1, device=values.device, dtype=torch.int32)
+    priority = torch.where((values > cut) | values.isnan(), earliness + width, torch.where(values == cut, earliness, 0))
+    indices = priority.topk(k).indices
+    best, order = values.gather(-1, indices).sort(descending=True, stable=True)
+    return best, indices.gather(-1, order)
+
+
+def _among_the_best_groups(values: Tensor, k: int, length: int) -> tuple[Tensor, Tensor]:
+    """Cut a row into groups of this length. Its best k lie in the k groups with the best maxima, or in the few values
+    that are left over. A maximum is many times quicker to find than a selection."""
+    width = values.shape[-1]
+    even = width - width % length
+    maxima = values[..., :even].unflatten(-1, (-1, length)).amax(-1)
+    groups = best_first(maxima, k)[1].sort().values
+    members = torch.arange(length, device=values.device).add(groups[..., None], alpha=length).flatten(-2)
+    left_over = torch.arange(even, width, device=values.device).expand(*values.shape[:-1], -1)
+    candidates = torch.cat([members, left_over], -1)
+    best, places = best_first(values.gather(-1, candidates), k)
+    return best, candidates.gather(-1, places)

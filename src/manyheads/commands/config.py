@@ -14,8 +14,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from manyheads.commands.arguments import TEXT_KEYS, Arguments, text_value
-from manyheads.commands.keys import COMMANDS, GROUPS
+from manyheads.commands.arguments import COMMANDS, GROUPS, TEXT_KEYS, Arguments, text_value
 from manyheads.errors import InputError
 
 CONF = Path(__file__).resolve().parents[1] / "conf"

@@ -45,15 +45,15 @@ def run_job(config: DictConfig) -> float:
 
 def run_and_print(settings: TrainSettings, repeated: Record | None = None, in_a_sweep: bool = False) -> None:
     from manyheads._utils.progress import progress
-    from manyheads.pipeline.devices import chosen_device, process_group
-    from manyheads.report.console import console
-    from manyheads.run import execute
+    from manyheads._utils.ranks import chosen_device, process_group
+    from manyheads.api import execute_run
+    from manyheads.report.view import console
 
     with (
         progress(settings.progress, live=not in_a_sweep) as report,
         process_group(chosen_device(settings.device)) as ranks,
     ):
-        result = execute(settings, report, ranks, repeated)
+        result = execute_run(settings, report, ranks, repeated)
     if result is None:
         return
     from manyheads.report.terminal import one_line, print_summary, summary

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyheads.commands.keys import SampleSettings
+from manyheads._utils.ranks import chosen_device
+from manyheads.commands.arguments import SampleSettings
 from manyheads.data.tokens import FULL_STOP, words_of
 from manyheads.errors import InputError, listed
 from manyheads.model import load
-from manyheads.pipeline.devices import chosen_device
 from manyheads.preprocessing.inputs import TokenInputs
-from manyheads.report.console import console, table
+from manyheads.report.view import console, table
 from manyheads.sampling import entropy_bits, sample, temperature_for, token_probs
 
 EXAMPLE_PROMPT = "Dnes je krásný …"

@@ -9,7 +9,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from manyheads.commands.arguments import Arguments
+from manyheads.commands.arguments import GROUPS, Arguments, described
 from manyheads.commands.config import (
     CONF,
     compose,
@@ -21,7 +21,6 @@ from manyheads.commands.config import (
     resolved,
 )
 from manyheads.commands.jobs import run_job
-from manyheads.commands.keys import GROUPS, described
 from manyheads.errors import InputError, cause_of
 from manyheads.pipeline.folder import RECORD, SWEEP_RECORD, check_free, locked
 from manyheads.pipeline.settings import FileSettings, TrainSettings
@@ -29,7 +28,7 @@ from manyheads.pipeline.settings import FileSettings, TrainSettings
 _WRITES_NOTHING = ["hydra.run.dir=.", "hydra.output_subdir=null", "+hydra.job_logging.handlers.file.delay=true"]
 
 
-def run(arguments: Arguments, config_dir: Path | None) -> None:
+def train(arguments: Arguments, config_dir: Path | None) -> None:
     overrides = overrides_of(arguments, config_dir)
     config = compose(overrides, arguments.sweep)
     if arguments.help:
@@ -37,7 +36,7 @@ def run(arguments: Arguments, config_dir: Path | None) -> None:
     elif arguments.show is not None:
         print(OmegaConf.to_yaml(config.hydra if arguments.show == "hydra" else resolved(config)), end="")
     else:
-        _train(config, overrides, arguments.sweep)
+        _run(config, overrides, arguments.sweep)
 
 
 def _print_keys(config: DictConfig) -> None:
@@ -50,7 +49,7 @@ def _print_keys(config: DictConfig) -> None:
             print(f"## {group}={name}  (of {others})\n{described(typed[1]) if typed else file.read_text('utf-8')}")
 
 
-def _train(config: DictConfig, overrides: list[str], is_sweep: bool) -> None:
+def _run(config: DictConfig, overrides: list[str], is_sweep: bool) -> None:
     with plain_errors():
         folder = Path(str(OmegaConf.select(config, "hydra.sweep.dir" if is_sweep else "hydra.run.dir")))
     folder = folder.expanduser()

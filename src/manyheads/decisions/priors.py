@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from manyheads._utils.devices import as_float64, float64_device
-from manyheads._utils.matrix import as_tensor
-from manyheads._utils.memory import at_least_float32
+from manyheads._utils.matrix import as_tensor, at_least_float32
 from manyheads.errors import ConvergenceWarning, InputError, warn
 from manyheads.heads.base import Head
-from manyheads.heads.blocks import budget_of
 from manyheads.heads.fitted import is_unfittable
 from manyheads.heads.linear import first_parameter
+from manyheads.heads.scoring import budget_of
 
 _SMALLEST_PRIOR = 1e-15
 _MOST_ROUNDS = 5_000

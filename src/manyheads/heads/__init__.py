@@ -1,9 +1,8 @@
 """A head is one affine map from features to scores, and a rule for reading the scores as classes."""
 
-from manyheads.heads.asymmetric import AsymmetricHead
 from manyheads.heads.base import Head
 from manyheads.heads.cosine import CosineHead
-from manyheads.heads.focal import FocalHead
+from manyheads.heads.focal import AsymmetricHead, FocalHead
 from manyheads.heads.hosts import watch_for_hosts
 from manyheads.heads.multi_class import MultiClassHead
 from manyheads.heads.multi_label import MultiLabelHead

@@ -7,15 +7,10 @@ from typing import Any, Self, Unpack
 import torch
 from torch import Tensor, nn
 
-from manyheads._utils.devices import as_float64
-from manyheads._utils.matrix import as_tensor
-from manyheads._utils.memory import at_least_float32
-from manyheads._utils.tracing import can_inspect
+from manyheads._utils.devices import as_float64, can_inspect
+from manyheads._utils.matrix import as_tensor, at_least_float32
 from manyheads.errors import InputError
-from manyheads.heads import growth
-from manyheads.heads.blocks import fits_whole, table_bytes
-from manyheads.heads.calibrated import CalibratedLinear
-from manyheads.heads.distribution import TABLES, Logits, divergence_task, statistics_task
+from manyheads.heads.calibrated import CalibratedLinear, add_classes
 from manyheads.heads.fitted import Calibration
 from manyheads.heads.linear import (
     checked_features,
@@ -27,17 +22,21 @@ from manyheads.heads.linear import (
 )
 from manyheads.heads.predictor import ClassPredictor, LabelPredictor, Predictor, TopK
 from manyheads.heads.routes import (
+    TABLES,
+    Logits,
     Reduction,
     RowValues,
     TaskReader,
     check_reduction,
+    divergence_task,
     logit_values,
     ordinary_loss,
     row_values,
+    statistics_task,
 )
-from manyheads.heads.scoring import Scoring, read_scores, scoring_of
+from manyheads.heads.scoring import Scoring, fits_whole, read_scores, scoring_of, table_bytes
 from manyheads.losses.builtin import builtin_loss
-from manyheads.losses.statistics import Statistics
+from manyheads.losses.shards import Statistics
 from manyheads.losses.targets import IGNORE_INDEX, LabelIndices, LossOptions, Route, TargetReader, check_option_names
 from manyheads.losses.tasks import Task
 
@@ -145,7 +144,7 @@ class Head(CalibratedLinear, ABC):
             >>> head.num_classes, torch.equal(head.predict(features), before)
             (5, True)
         """
-        growth.add_classes(self, count)
+        add_classes(self, count)
 
     # What a subclass defines.
 

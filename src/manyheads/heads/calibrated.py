@@ -3,22 +3,26 @@
 The values that are set lie in the dict `_fitted`, beside a fingerprint of the weights. `_calibration` is the only way
 to them for a prediction, and it refuses once the fingerprint no longer matches. They are no buffers, because they come
 and go, and DDP and weight averaging pair the buffers of two modules by position.
+
+A class from `add_classes` starts out behind the old ones, by a gap that training soon closes. Until the weights change
+it is also pinned, as a class is that the exact fit had no rows for, so the old probabilities stay as they are.
 """
 
 import warnings
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from manyheads._utils.matrix import as_tensor
-from manyheads._utils.memory import at_least_float32
-from manyheads._utils.tracing import can_inspect, can_read, is_eager, require, version_of
+from manyheads._utils.devices import can_inspect, can_read, is_eager, require, version_of
+from manyheads._utils.matrix import as_tensor, at_least_float32, is_plain
 from manyheads.errors import InputError
-from manyheads.heads import format1, stamps
-from manyheads.heads.fingerprint import fingerprint, matches
+from manyheads.heads.fingerprint import fingerprint, forget_findings, matches, recalled
 from manyheads.heads.fitted import (
+    ADDED_PRIOR,
+    FORMAT1_WITNESS,
     PINNED_SCORE,
     SAVED,
     STEPS,
@@ -26,6 +30,7 @@ from manyheads.heads.fitted import (
     applies,
     check_applies,
     is_unfittable,
+    migrated_from_format1,
     steps_between,
 )
 from manyheads.heads.linear import HeadLinear, first_parameter
@@ -37,6 +42,9 @@ _STALE = (
     "this head's weights have changed since its temperature, priors, thresholds or conformal cut-off were set. "
     "Call head.forget_fitted() to drop them, and set again those that you need."
 )
+_GAP = 10.0  # in logits
+# What the new classes get of each fitted value, where that is not its default. A cut-off of 0 keeps one out of any set.
+_PADDING = {"priors": ADDED_PRIOR, "cutoffs": 0.0, "cutoff_basis": 0.0}
 
 
 class CalibratedLinear(HeadLinear):
@@ -75,7 +83,7 @@ class CalibratedLinear(HeadLinear):
             >>> head.priors
             tensor([0.2500, 0.7500])
         """
-        is_known = "priors" in self._fitted and stamps.recalled(self, "is_current", self._is_current)
+        is_known = "priors" in self._fitted and recalled(self, "is_current", self._is_current)
         return self._value("priors") if is_known else self._default("priors")
 
     def record_fitted(self, **values: Any) -> None:
@@ -142,7 +150,7 @@ class CalibratedLinear(HeadLinear):
         if is_eager():
             self._adopt_edits()
             if self._fitted and before is None:
-                return stamps.recalled(self, "calibration", self._checked_calibration)
+                return recalled(self, "calibration", self._checked_calibration)
         return self._checked_calibration(before) if self._fitted or self._lent else _UNCALIBRATED
 
     def _checked_calibration(self, before: str | None = None) -> Calibration:
@@ -187,7 +195,7 @@ class CalibratedLinear(HeadLinear):
             return self._placed(name, self._lent[name]) if name in self._lent else self._value(name)
         # A hash is too dear for a look at the temperature, and that of sharded weights takes all ranks.
         if STEPS[name].per_class and not is_sharded(weight):
-            self._lent_for = stamps.recalled(self, "fingerprint", lambda: fingerprint(self))
+            self._lent_for = recalled(self, "fingerprint", lambda: fingerprint(self))
         if name not in self._lent or self._lent[name].shape != self._default(name).shape:
             with torch.inference_mode(False):
                 self._lent = self._lent | {name: self._default(name)}
@@ -278,7 +286,7 @@ class CalibratedLinear(HeadLinear):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if can_inspect(first_parameter(self)):
             self._adopt_edits()
-        stamps.forget(self)
+        forget_findings(self)
         super()._apply(fn, recurse)
         vars(self).update(_fitted={name: self._value(name) for name in self._fitted}, _lent={})
         return self
@@ -294,11 +302,11 @@ class CalibratedLinear(HeadLinear):
         errors: list[str],
     ) -> None:
         is_loaded = any(key.startswith(prefix) for key in state_dict)
-        names = [name for name in (*SAVED, format1.WITNESS) if applies(self, name) and prefix + name in state_dict]
+        names = [name for name in (*SAVED, FORMAT1_WITNESS) if applies(self, name) and prefix + name in state_dict]
         saved = {name: state_dict.pop(prefix + name) for name in names} or metadata.get("fitted", {})
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, unexpected, errors)
-        if format1.WITNESS in saved:
-            saved = format1.migrated(saved, self.weight, self.bias)
+        if FORMAT1_WITNESS in saved:
+            saved = migrated_from_format1(saved, self.weight, self.bias)
         if misfits := [name for name in saved.keys() & STEPS.keys() if saved[name].shape != self._default(name).shape]:
             errors += [
                 f"size mismatch for {name}: {tuple(saved[name].shape)} is not that of this head." for name in misfits
@@ -345,3 +353,31 @@ def _adopt_loaded(head: Any, incompatible_keys: Any) -> None:
     head._adopt_loaded()
     if "priors" in head._fitted and can_inspect(first_parameter(head)):
         head._find_pins()
+
+
+@torch.no_grad()
+def add_classes(head: Any, count: int) -> None:
+    if isinstance(count, bool) or not isinstance(count, Integral) or count < 0:
+        raise InputError(f"count is {count!r:.60}; give the number of classes to add.")
+    if not all(is_plain(head._parameters.get(name)) for name in ("weight", "bias") if getattr(head, name) is not None):
+        raise InputError("this head's weight is adapted, parametrized or sharded; add the classes before that.")
+    head.predictor()  # which refuses a calibration that is stale
+    if not count:
+        return
+    fitted = {name: one for name, one in head._fitted.items() if name not in ("pins", "fingerprint")}
+    fitted["priors"], old = head.priors, {name: one for name, one in head._parameters.items() if one is not None}
+    gaps = {"weight": 0.0, "bias": _GAP / (head._logit_scale or 1)}
+    grown = {name: head._with_more_classes(old[name], int(count), gap) for name, gap in gaps.items() if name in old}
+    for name, values in grown.items():
+        setattr(head, name, nn.Parameter(values, old[name].requires_grad))
+    head.out_features = len(head.weight)
+    head.forget_fitted()
+    if not head.weight.is_meta:
+        padded = {name: _padded(name, value, int(count)) for name, value in fitted.items()}
+        head._keep(head._copies(padded | {"fingerprint": fingerprint(head)}))
+        head._find_pins()
+
+
+def _padded(name: str, value: Tensor, count: int) -> Tensor:
+    filling = _PADDING[name] if name in _PADDING else STEPS[name].default
+    return torch.cat([value, value.new_full((count,), filling)]) if value.ndim else value

@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from manyheads._utils.matrix import as_dense
-from manyheads._utils.memory import upcast
+from manyheads._utils.matrix import as_dense, upcast
 from manyheads.errors import InputError
 from manyheads.heads.linear import checked_positive
 from manyheads.heads.softmax import SoftmaxHead
-from manyheads.losses.protocol import Loss, differentiate_
-from manyheads.losses.rules import pick, put
+from manyheads.losses.rules import Loss, differentiate_, pick, put
 from manyheads.losses.targets import TargetReader
 from manyheads.losses.tasks import Task
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.swa_utils import AveragedModel
 
-from manyheads._utils.subclassing import extend
+from manyheads._utils.modules import extend
 from manyheads.errors import InputError, listed
 from manyheads.heads.calibrated import CalibratedLinear, saved_values
 from manyheads.heads.fingerprint import matches

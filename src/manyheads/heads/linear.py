@@ -10,8 +10,8 @@ from torch.nn.modules import module as module_globals
 from torch.nn.utils import parametrize
 
 from manyheads._utils.matrix import as_tensor
+from manyheads._utils.products import affine, product_dtype, soft_capped
 from manyheads.errors import InputError
-from manyheads.losses.affine import affine, product_dtype, soft_capped
 
 # torch.fx cannot trace their checks, and keeps each as one call.
 torch.fx.wrap("affine")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyheads._utils.memory import upcast
+from manyheads._utils.matrix import upcast
 from manyheads.heads.multi_class import MultiClassHead
 from manyheads.heads.predictor import Predictor, on_same_device
 from manyheads.heads.scoring import read_scores

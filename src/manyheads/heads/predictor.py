@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from manyheads._utils.memory import upcast
-from manyheads._utils.top_k import best_first
-from manyheads._utils.tracing import require
+from manyheads._utils.devices import require
+from manyheads._utils.matrix import upcast
+from manyheads._utils.products import best_first
 from manyheads.errors import InputError
-from manyheads.heads.class_shards import ClassShard
 from manyheads.heads.fitted import Calibration, check_applies
 from manyheads.heads.linear import first_parameter
+from manyheads.heads.sharding import ClassShard
 from manyheads.losses.rules import BinaryCrossEntropy, log_sigmoid
 
 

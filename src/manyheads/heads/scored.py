@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from manyheads._utils.devices import float64_device
-from manyheads._utils.matrix import Matrix
-from manyheads._utils.memory import rows_within, upcast
+from manyheads._utils.matrix import Matrix, rows_within, upcast
 from manyheads.errors import InputError
 from manyheads.heads.base import Head
-from manyheads.heads.blocks import budget_of, table_bytes
 from manyheads.heads.fitted import PINNED_SCORE
 from manyheads.heads.predictor import Predictor
-from manyheads.heads.scoring import Scoring
+from manyheads.heads.scoring import Scoring, budget_of, table_bytes
 from manyheads.losses.rules import BinaryCrossEntropy
 from manyheads.losses.targets import LossOptions
 from manyheads.losses.tasks import LabelTask, Task

@@ -2,8 +2,7 @@
 
 from manyheads.huggingface.bounded_loss import use_bounded_loss, use_own_loss
 from manyheads.huggingface.classifier import as_backbone, load_pretrained, use_head
-from manyheads.huggingface.placement import head_of
-from manyheads.huggingface.saving import watch_for_peft
+from manyheads.huggingface.saving import head_of, watch_for_peft
 
 watch_for_peft()
 

@@ -17,16 +17,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from manyheads._utils.memory import checked_budget
-from manyheads._utils.subclassing import extend, is_extended, override_forward
-from manyheads._utils.twins import copy_structure, shallow_copy, with_replaced
+from manyheads._utils.matrix import checked_budget
+from manyheads._utils.modules import copy_structure, extend, is_extended, override_forward, shallow_copy, with_replaced
+from manyheads._utils.products import soft_capped
 from manyheads.errors import InputError
 from manyheads.heads import SoftmaxHead
 from manyheads.heads.functional import linear_cross_entropy
 from manyheads.heads.linear import first_parameter, linear_shape, why_not_plain
 from manyheads.heads.sharding import is_sharded
-from manyheads.huggingface.placement import without_peft
-from manyheads.losses.affine import soft_capped
+from manyheads.huggingface.saving import without_peft
 
 LanguageModel = TypeVar("LanguageModel", bound=nn.Module)
 

@@ -12,14 +12,12 @@ from torch import Tensor, nn
 
 from manyheads._utils.devices import to_device
 from manyheads._utils.matrix import as_tensor
-from manyheads._utils.subclassing import extend, override_forward
-from manyheads._utils.twins import with_replaced
+from manyheads._utils.modules import extend, override_forward, with_replaced
 from manyheads.errors import InputError
 from manyheads.heads import HEADS, Head
 from manyheads.heads.hosts import saved_tensors
 from manyheads.heads.linear import why_not_plain
-from manyheads.huggingface.placement import NoHead, has_head, head_of, name_new_classes
-from manyheads.huggingface.saving import prepare_saving
+from manyheads.huggingface.saving import NoHead, has_head, head_of, name_new_classes, prepare_saving
 
 Kind = TypeVar("Kind", bound=Head)
 

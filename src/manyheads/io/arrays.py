@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from manyheads._utils.memory import rows_within, slices
+from manyheads._utils.matrix import rows_within, slices
 from manyheads.errors import InputError, listed
 from manyheads.io.formats import format_of, open_bytes, reading
 

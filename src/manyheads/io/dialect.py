@@ -9,9 +9,35 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from manyheads.errors import InputError, listed
-from manyheads.io import dates, numbers
-from manyheads.io.cells import as_array, is_numeric, is_plain, is_text, matches, spellings, text_of
-from manyheads.io.table import LINES_PER_FILE, Column, Quantities, Table, loosely
+from manyheads.io.spellings import (
+    DAY_FIRST,
+    MONTH_FIRST,
+    check_one_unit,
+    check_order,
+    clear_point,
+    has_mark,
+    plain_values,
+    read_dates,
+    read_durations,
+    readings,
+    shown_mark,
+    shown_order,
+    unit_of,
+)
+from manyheads.io.table import (
+    LINES_PER_FILE,
+    Column,
+    Quantities,
+    Table,
+    as_array,
+    is_numeric,
+    is_plain,
+    is_text,
+    loosely,
+    matches,
+    spellings,
+    text_of,
+)
 
 _FIRST_ROWS = 10_000  # of the other columns
 _SAMPLE = 1000  # different cells
@@ -31,24 +57,24 @@ class Dialect:
     def parse(self, column: Column, kind: str, unit: str | None = None) -> Quantities:
         """The `unit` is that of training, and by default the column's own."""
         if kind == "number":
-            return self._numbers(column, numbers.unit_of(column) if unit is None else unit)
+            return self._numbers(column, unit_of(column) if unit is None else unit)
         if kind == "duration":
-            return dates.read_durations(column)
-        order = self._settled.get(column.name) or dates.shown_order(column, self._usual.get(loosely(column.name)))
+            return read_durations(column)
+        order = self._settled.get(column.name) or shown_order(column, self._usual.get(loosely(column.name)))
         self._settled[column.name] = order
-        dates.check_order(column, order)
-        return dates.read_dates(column, order)
+        check_order(column, order)
+        return read_dates(column, order)
 
     def _numbers(self, column: Column, unit: str) -> Quantities:
-        values, mark = numbers.plain_values(column.cells), None
-        if values is not None and numbers.has_mark(column):
-            mark = self._mark(column, numbers.clear_point(column))
+        values, mark = plain_values(column.cells), None
+        if values is not None and has_mark(column):
+            mark = self._mark(column, clear_point(column))
             values = values if mark == "." else None
         if values is not None:
             stray = np.isinf(values)
         else:
-            numbers.check_one_unit(column)
-            read, key = numbers.readings(column, unit), column.source.key
+            check_one_unit(column)
+            read, key = readings(column, unit), column.source.key
             mark = self._mark(column, read.shown_mark) if read.shown_mark or read.is_open.any() else None
             is_doubtful = mark is None or read.shown_mark not in (None, mark)
             if read.is_open.any() and is_doubtful and not column.source.options.decimal:
@@ -66,7 +92,7 @@ class Dialect:
         source, usual = column.source, self._usual.get(loosely(column.name))
         if mark := source.options.decimal or self._settled.get(column.name) or shown or usual:
             return mark
-        has_commas = numbers.has_mark(column, ",")
+        has_commas = has_mark(column, ",")
         if (source.separator == "," and not has_commas) or self._mark_of_the_others == ".":
             return "."
         if self._mark_of_the_others == ",":  # which in a file of tabs may be those of lists
@@ -76,7 +102,7 @@ class Dialect:
     @cached_property
     def _mark_of_the_others(self) -> str | None:
         first = self._table.subset(np.arange(min(len(self._table), _FIRST_ROWS)))
-        marks = [numbers.shown_mark(first.column(place)) for place in range(len(first.names))]
+        marks = [shown_mark(first.column(place)) for place in range(len(first.names))]
         return None if marks.count(".") == marks.count(",") else max(".,", key=marks.count)
 
 
@@ -85,7 +111,7 @@ def kind_of(column: Column) -> str | None:
     cells = column.cells
     if column.is_categorical or not is_plain(cells) or cells.null_count == len(cells):
         return None
-    if (first := numbers.plain_values(cells[:_SAMPLE])) is not None and not np.isnan(first).all():
+    if (first := plain_values(cells[:_SAMPLE])) is not None and not np.isnan(first).all():
         return "number"
     if pa.types.is_temporal(cells.type):
         return "duration" if pa.types.is_duration(cells.type) else "date"
@@ -100,11 +126,11 @@ def kind_of(column: Column) -> str | None:
         is_read = ~np.isnan(values)
         return bool(is_read.mean() > 0.5 or 2 * counts[is_read].sum() > counts.sum())
 
-    if is_most(np.where(matches(sample.cells, " days?\\b"), dates.read_durations(sample).values, np.nan)):
+    if is_most(np.where(matches(sample.cells, " days?\\b"), read_durations(sample).values, np.nan)):
         return "duration"
-    if is_most(numbers.readings(sample, numbers.unit_of(column)).by_point):
+    if is_most(readings(sample, unit_of(column)).by_point):
         return "number"
-    by_order = [dates.read_dates(sample, order).values for order in (dates.DAY_FIRST, dates.MONTH_FIRST)]
+    by_order = [read_dates(sample, order).values for order in (DAY_FIRST, MONTH_FIRST)]
     return "date" if is_most(np.fmax(*by_order)) else None
 
 
@@ -143,7 +169,7 @@ def _let_go(tables: Sequence[Table], places: list[int]) -> None:
 def _shown_by_alike_files(table: Table, tables: Sequence[Table]) -> dict[str, str | None]:
     others = [one for one in tables if one is not table and one.source.separator == table.source.separator]
     columns = (other.column(place) for other in others for place in range(len(other.names)))
-    shown = ((one.name, numbers.shown_mark(one) or dates.shown_order(one)) for one in columns if is_text(one.cells))
+    shown = ((one.name, shown_mark(one) or shown_order(one)) for one in columns if is_text(one.cells))
     return {loosely(name): spelling for name, spelling in shown if spelling}
 
 

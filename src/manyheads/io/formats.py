@@ -1,4 +1,4 @@
-"""Which reader a file needs, and opening it through its compression."""
+"""Which reader a file needs, opening it through its compression, and what the user says of it."""
 
 import bz2
 import gzip
@@ -9,11 +9,14 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
+from manyheads._utils.keys import TEXT, Keys, key
 from manyheads.errors import InputError, cause_of
 
+_SEPARATOR_NAMES = {"tab": "\t", r"\t": "\t", "space": " "}
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".ppm", ".pgm")
 _FORMATS = {
@@ -31,6 +34,28 @@ _FORMATS = {
 TABLE_FORMATS = ("delimited", "JSON Lines", "Parquet", "spreadsheet", "images")
 _LIBSVM_LINE = re.compile(rb"[-+\d.,e]*([ \t]+(qid|\d+):[-+\d.eE]+)+\s*(#.*)?$")
 _UNREAD_TEXT = {"ARFF": rb"(?im)^@(relation|attribute)\s", "fastText": rb"\A(\xef\xbb\xbf)?__label__"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParseOptions(Keys):
+    header: bool | None = key(None, "whether a row names the columns; false numbers them from 1")
+    separator: str | None = key(None, "between cells: one character, tab or space", TEXT)
+    encoding: str | None = key(None, "of a text file, such as cp1252", TEXT)
+    decimal: str | None = key(None, "the decimal mark: a point or a comma", TEXT)
+    dates: Literal["day-first", "month-first"] | None = key(None, "day-first or month-first")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "separator", _SEPARATOR_NAMES.get(self.separator or "", self.separator))
+        if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
+            raise InputError(f"{self.key('separator')} is {self.separator!r}; give one character, tab or space.")
+        if self.decimal not in (None, ".", ","):
+            raise InputError(f"{self.key('decimal')} is {self.decimal!r}; give a point or a comma.")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            message = f"{self.key('encoding')} is {self.encoding!r}; give one such as utf-8, cp1252 or gbk."
+            raise InputError(message) from None
 
 
 def existing_file(name: str) -> Path:

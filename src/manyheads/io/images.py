@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from manyheads._utils.memory import slices
+from manyheads._utils.matrix import slices
 from manyheads.errors import InputError, listed
 from manyheads.io.formats import IMAGE_SUFFIXES, reading
 from manyheads.io.table import Source, Table

@@ -1,4 +1,4 @@
-"""How the training table was laid out, so that new rows can be taken alike."""
+"""Any file as a stream of tables, and the layout of training, by which new rows are taken alike."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,15 +7,31 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+from python_calamine import CalamineError
 
 from manyheads.errors import DataWarning, InputError, listed, warn
-from manyheads.io.cells import empty_rows
-from manyheads.io.frames import FrameCells, frame_table
-from manyheads.io.header import is_number
-from manyheads.io.images import LABEL
-from manyheads.io.options import ParseOptions
-from manyheads.io.table import MISSING, Source, Table
-from manyheads.io.tables import read_batches
+from manyheads.io.delimited import is_number, read_delimited
+from manyheads.io.formats import ParseOptions, format_of, reading
+from manyheads.io.frames import FrameCells, frame_table, read_json_lines, read_parquet, read_sheet
+from manyheads.io.images import LABEL, read_image_folder
+from manyheads.io.table import MISSING, Source, Table, empty_rows
+
+
+def read_batches(
+    path: Path, required: Sequence[str], options: ParseOptions, usual_separator: str | None = None
+) -> Iterator[Table]:
+    """`required` are the names of columns that must be there. They help to find the header and the separator."""
+    source, kind = Source(str(path), options, folder=path.parent), format_of(path)
+    with reading(path, f"a {kind} file", CalamineError, pa.ArrowException):
+        if kind == "delimited":
+            yield from read_delimited(path, source, required, usual_separator)
+        elif kind == "images":
+            yield from read_image_folder(path, source)
+        elif kind == "spreadsheet":
+            yield from read_sheet(path, source, required)
+        else:
+            yield from (read_parquet if kind == "Parquet" else read_json_lines)(path, source)
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from manyheads._utils.matrix import is_plain
-from manyheads._utils.memory import upcast
-from manyheads._utils.tracing import can_read, lies_within
+from manyheads._utils.devices import can_read, lies_within
+from manyheads._utils.matrix import is_plain, upcast
 from manyheads.losses.rules import one_hot, smoothed
 from manyheads.losses.targets import LossOptions, TargetReader
 from manyheads.losses.tasks import mean_of

@@ -13,10 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyheads._utils.memory import upcast
+from manyheads._utils.matrix import upcast
 from manyheads.errors import cause_of
-from manyheads.losses.protocol import Loss, row_totals
-from manyheads.losses.shaped import Shaped
+from manyheads.losses.rules import Loss, Shaped, row_totals
 from manyheads.losses.tasks import expanded
 
 # A kernel takes seconds to compile. From so many scores in a step, it saves a millisecond or more in each.

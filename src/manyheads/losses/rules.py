@@ -1,15 +1,97 @@
-"""Cross-entropy and binary cross-entropy, each with all that `SolvableLoss` asks for."""
+"""What a loss must define, the two built-in ones, and a loss of scores that are first capped or tempered."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Protocol, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from manyheads._utils.products import soft_capped
+from manyheads.errors import InputError
+
 # exp(-60) is far below anything that counts, and far above the denormal numbers that slow some processors down.
 SMALLEST_EXPONENT = -60.0
+
+
+class Loss(Protocol):
+    """A loss on scores. Its value is all that training needs, at any batch size: autograd finds the gradient.
+
+    Example:
+        >>> class Hinge:
+        ...     def pointwise(self, scores, target):
+        ...         return (1 - (2 * target - 1) * scores).relu()
+    """
+
+    def pointwise(self, scores: Tensor, target: Tensor) -> Tensor:
+        """Terms (n, t) for scores (n, m). A row's loss is the sum of its terms, and depends on no other row."""
+
+
+class FusedLoss(Loss, Protocol):
+    """A loss that writes its gradient over the scores, which is quicker than autograd."""
+
+    def differentiate_(self, scores: Tensor, target: Tensor, scale: Tensor | None) -> Tensor:
+        """Return `pointwise(scores, target)`, and overwrite the scores with their gradient times `scale` (n, 1)."""
+
+
+class SolvableLoss(FusedLoss, Protocol):
+    """A convex loss that `fit` can minimise."""
+
+    coupled: ClassVar[bool]  # whether a row's scores share one term, as in a softmax, or have a term each
+
+    def curvature(self, scores: Tensor, target: Tensor) -> Tensor:
+        """(n, m): the second derivative in each score."""
+
+    def target_weights(self, target: Tensor, weight: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        """Two weights (m,) for each score. With no features, its best bias is the logarithm of their ratio."""
+
+
+def row_shape(loss: Loss) -> tuple[int, ...]:
+    """Of a row's value. A loss that sets `row_shape = (t,)` keeps its t terms apart, and is given a scale for each."""
+    return getattr(loss, "row_shape", ())
+
+
+def row_totals(loss: Loss, terms: Tensor, rows: int) -> Tensor:
+    """(rows, *row_shape), from what `pointwise` gave."""
+    if terms.ndim != 2 or terms.shape[0] != rows:
+        raise InputError(
+            f"a loss's pointwise gave shape {tuple(terms.shape)} for {rows} rows; "
+            "return (rows, 1) or (rows, scores), with no sum or mean over the rows."
+        )
+    return terms if row_shape(loss) else terms.sum(-1)
+
+
+def differentiate_(loss: Loss, scores: Tensor, target: Tensor, scale: Tensor) -> Tensor:
+    """As `FusedLoss.differentiate_`, for any loss."""
+    if is_fused(loss):
+        return loss.differentiate_(scores, target, scale)
+    with torch.enable_grad():
+        terms = loss.pointwise((leaf := scores.detach().requires_grad_()).clone(), target)
+    scores.copy_(torch.autograd.grad(terms, leaf, scale.expand_as(terms))[0])
+    return terms.detach()
+
+
+def is_fused(loss: Loss) -> TypeGuard[FusedLoss]:
+    return _defines(loss, "differentiate_")
+
+
+def is_solvable(loss: Loss) -> TypeGuard[SolvableLoss]:
+    return hasattr(loss, "coupled") and all(
+        _defines(loss, name) for name in ("differentiate_", "curvature", "target_weights")
+    )
+
+
+def _defines(loss: Loss, method: str) -> bool:
+    """A derivative that is inherited from above the class that defines `pointwise` is that of another function."""
+    for owner in (loss, *type(loss).__mro__):
+        members = getattr(owner, "__dict__", {})
+        if method in members:
+            return True
+        if "pointwise" in members:
+            return False
+    return False
 
 
 @dataclass(frozen=True)
@@ -197,3 +279,73 @@ def exp_(values: Tensor) -> Tensor:
 def _softplus(values: Tensor) -> Tensor:
     # torch turns to the straight line at 20 by default, which is too early for float64.
     return functional.softplus(values, threshold=40)
+
+
+@dataclass(frozen=True)
+class Shaped:
+    """`loss` + z_loss × logsumexp², both of calibrate(softcap × tanh(scores / softcap)) / temperature.
+
+    `calibrate` is any differentiable function that treats each row alone.
+    """
+
+    loss: Loss
+    softcap: float | None = None
+    calibrate: Callable[[Tensor], Tensor] | None = None
+    temperature: float = 1.0
+    z_loss: float = 0.0
+
+    @classmethod
+    def of(cls, loss: Loss) -> "Shaped":
+        return loss if isinstance(loss, cls) else cls(loss)
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return row_shape(self.loss)
+
+    def pointwise(self, scores: Tensor, target: Tensor) -> Tensor:
+        logits = soft_capped(scores, self.softcap)
+        logits = logits if self.calibrate is None else self.calibrate(logits)
+        logits = logits if self.temperature == 1 else logits / self.temperature
+        terms = self.loss.pointwise(logits, target)
+        return self.with_z_loss(terms, logits.logsumexp(-1, keepdim=True)) if self.z_loss else terms
+
+    def with_z_loss(self, terms: Tensor, log_normalizer: Tensor) -> Tensor:
+        return terms.sum(-1, keepdim=True) + self.z_loss * log_normalizer.square()
+
+    def differentiate_(self, scores: Tensor, target: Tensor, scale: Tensor) -> Tensor:
+        """Each step overwrites its input with the gradient of all that follows it."""
+        if self.softcap is None:
+            return self._differentiate_capped_(scores, target, scale)
+        tanh = scores.div_(self.softcap).tanh_()
+        terms = self._differentiate_capped_(gradient := self.softcap * tanh, target, scale)
+        torch.addcmul(gradient, gradient, tanh.square_(), value=-1, out=scores)  # the slope of tanh is 1 − tanh²
+        return terms
+
+    def _differentiate_capped_(self, scores: Tensor, target: Tensor, scale: Tensor) -> Tensor:
+        if self.calibrate is None:
+            return self._differentiate_calibrated_(scores, target, scale)
+        with torch.enable_grad():
+            logits = self.calibrate(leaf := scores.detach().requires_grad_())
+        terms = self._differentiate_calibrated_(gradient := logits.detach().clone(), target, scale)
+        scores.copy_(torch.autograd.grad(logits, leaf, gradient)[0])
+        return terms
+
+    def _differentiate_calibrated_(self, logits: Tensor, target: Tensor, scale: Tensor) -> Tensor:
+        if self.temperature != 1:
+            logits, scale = logits.div_(self.temperature), scale / self.temperature
+        if not self.z_loss:
+            return differentiate_(self.loss, logits, target, scale)
+        best = logits.amax(-1, keepdim=True)
+        weights = exp_(logits - best)
+        total = weights.sum(-1, keepdim=True)
+        log_normalizer = best + total.log()
+        terms = differentiate_(self.loss, logits, target, scale)
+        logits.addcmul_(weights, 2 * self.z_loss * log_normalizer / total * scale)
+        return self.with_z_loss(terms, log_normalizer)
+
+
+def shaped(loss: Loss, /, **steps: Any) -> Loss:
+    """The loss with these fields of `Shaped` set. If none changes anything, the bare loss."""
+    result = replace(Shaped.of(loss), **steps)
+    is_bare = result.softcap is None and result.calibrate is None and result.temperature == 1 and not result.z_loss
+    return result.loss if is_bare else result

@@ -6,10 +6,8 @@ from typing import Any, Literal, NamedTuple, TypedDict
 import torch
 from torch import Tensor
 
-from manyheads._utils.devices import to_device
-from manyheads._utils.matrix import as_dense, as_tensor, csr, is_sparse
-from manyheads._utils.memory import upcast
-from manyheads._utils.tracing import can_inspect, has_values, holds, lies_within, require
+from manyheads._utils.devices import can_inspect, has_values, holds, lies_within, require, to_device
+from manyheads._utils.matrix import as_dense, as_tensor, csr, is_sparse, upcast
 from manyheads.errors import InputError
 
 IGNORE_INDEX = -100

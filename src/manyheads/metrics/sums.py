@@ -17,8 +17,7 @@ from torchmetrics.utilities import dim_zero_cat
 
 from manyheads._utils.folds import group_sums
 from manyheads.heads.predictor import Predictor
-from manyheads.metrics.intervals import loss_interval, share_interval, widening
-from manyheads.metrics.ranking import ThresholdCurve
+from manyheads.metrics.ranking import ThresholdCurve, loss_interval, share_interval, widening
 
 BINS = 10
 MOST_MISTAKES = 24

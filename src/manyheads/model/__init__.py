@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from manyheads._utils.matrix import Matrix
-from manyheads._utils.memory import upcast
-from manyheads._utils.modes import evaluating
+from manyheads._utils.matrix import Matrix, upcast
+from manyheads._utils.modules import evaluating
 from manyheads.errors import InputError, listed
 from manyheads.heads.base import Head
 from manyheads.heads.linear import first_parameter
@@ -234,7 +233,7 @@ class Model(nn.Module):
         """
         if labels is None:
             return self.encoded_scoring(self.inputs.encode(rows))
-        from manyheads.data.classes import target_for
+        from manyheads.data.labels import target_for
         from manyheads.io.frames import given_columns
 
         columns = self.inputs.columns_of(rows, labels) if isinstance(labels, str) else given_columns(labels, "labels")

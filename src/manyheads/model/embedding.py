@@ -12,10 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from manyheads._utils.atomic import atomically
-from manyheads._utils.batches import as_tuple, embedded_by, on_device
 from manyheads._utils.devices import to_device
 from manyheads._utils.matrix import as_tensor
-from manyheads._utils.modes import evaluating
+from manyheads._utils.modules import as_tuple, embedded_by, evaluating, on_device
 from manyheads._utils.progress import progress
 from manyheads.errors import InputError
 

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manyheads._utils.matrix import Matrix, as_dense
-from manyheads._utils.memory import rows_within, slices
+from manyheads._utils.matrix import Matrix, as_dense, rows_within, slices
 from manyheads.errors import InputError, listed
 from manyheads.heads.linear import why_not_plain
 

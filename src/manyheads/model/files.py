@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from manyheads._utils.atomic import atomically
-from manyheads._utils.modes import evaluating
+from manyheads._utils.modules import evaluating
 from manyheads.backbones import BACKBONES
 from manyheads.errors import InputError, cause_of
 from manyheads.heads import HEADS
@@ -117,7 +117,7 @@ def _inputs_from_json(saved: dict[str, Any], encoders: dict[str, Any]) -> Inputs
 def _write_encoders(encoders: dict[str, Any], folder: Path) -> dict[str, Any]:
     if not encoders:  # so that a model of arrays does not wait for pyarrow
         return {}
-    from manyheads.encoders.files import write_encoder
+    from manyheads.encoders.kinds import write_encoder
 
     return {kind: write_encoder(encoder, folder / f"{kind}_encoder") for kind, encoder in encoders.items()}
 
@@ -125,7 +125,7 @@ def _write_encoders(encoders: dict[str, Any], folder: Path) -> dict[str, Any]:
 def _read_encoders(entries: dict[str, Any], folder: Path) -> dict[str, Any]:
     if not entries:
         return {}
-    from manyheads.encoders.files import read_encoder
+    from manyheads.encoders.kinds import read_encoder
 
     return {kind: read_encoder(kind, folder / f"{kind}_encoder", entry) for kind, entry in entries.items()}
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from manyheads._utils.keys import spelled
-from manyheads._utils.modes import evaluating
+from manyheads._utils.modules import evaluating
 from manyheads.backbones import BACKBONES
 from manyheads.data.dataset import Split
 from manyheads.data.splits import Splits
@@ -20,10 +20,9 @@ from manyheads.losses.targets import LossOptions
 from manyheads.losses.tasks import Task
 from manyheads.model import Model
 from manyheads.pipeline.decide import class_indices, positive_class
-from manyheads.pipeline.nodes import bound, build, is_built, target_of
-from manyheads.pipeline.settings import Node, TrainSettings
+from manyheads.pipeline.settings import Node, TrainSettings, bound, build, is_built, target_of
 from manyheads.preprocessing.inputs import ArrayInputs, Inputs, PixelInputs, TokenInputs
-from manyheads.solver.targets import prior_weights
+from manyheads.solver.objective import prior_weights
 
 MAX_WEIGHTS = 2**27
 _FEWEST_IN_AN_EMBEDDING = 16

@@ -4,16 +4,21 @@ from typing import Any
 
 import torch
 
-from manyheads.data.classes import places_among
 from manyheads.data.dataset import Split
+from manyheads.data.labels import places_among
 from manyheads.data.splits import Splits
-from manyheads.decisions.demands import Evidence, confidence_for_accuracy, threshold_for_precision, threshold_for_recall
 from manyheads.decisions.temperature import at_predicted_shares, calibrate_scored
-from manyheads.decisions.thresholds import tune_thresholds_scored
+from manyheads.decisions.thresholds import (
+    Evidence,
+    confidence_for_accuracy,
+    threshold_for_precision,
+    threshold_for_recall,
+    tune_thresholds_scored,
+)
 from manyheads.errors import DataWarning, InputError, collected_warnings, listed, warn
 from manyheads.heads import Head, MultiLabelHead
 from manyheads.heads.scored import Scored
-from manyheads.losses.protocol import is_solvable
+from manyheads.losses.rules import is_solvable
 from manyheads.model import Model, usual_positive
 from manyheads.pipeline.result import HeldOut
 from manyheads.pipeline.settings import TrainSettings

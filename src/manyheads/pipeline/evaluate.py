@@ -11,21 +11,18 @@ import torch
 from torch import Tensor
 
 from manyheads._utils.progress import Reporter
-from manyheads.data.classes import MAX_CLASSES, places_of
 from manyheads.data.dataset import Split
-from manyheads.data.labels import Labels
+from manyheads.data.labels import MAX_CLASSES, Labels, places_of
 from manyheads.data.rows import Roles, Rows, as_input, read_rows
 from manyheads.errors import DataWarning, InputError, collected_warnings, listed, warn
 from manyheads.io.formats import is_table_name
 from manyheads.io.layout import Layout
 from manyheads.model import Model
-from manyheads.pipeline.measure import Measurement, description_of
 from manyheads.pipeline.pretrained import reporting
-from manyheads.pipeline.result import Result
+from manyheads.pipeline.result import Measurement, Result, description_of, verdict
 from manyheads.pipeline.settings import EvaluateSettings
-from manyheads.pipeline.verdict import verdict
-from manyheads.preprocessing.drift import Profile
 from manyheads.preprocessing.schema import Schema
+from manyheads.preprocessing.terms import Profile
 
 
 def evaluate_model(

@@ -6,7 +6,6 @@ from manyheads.backbones import BACKBONES
 from manyheads.data.dataset import Dataset
 from manyheads.errors import InputError
 from manyheads.heads import HEADS, METHODS
-from manyheads.pipeline.nodes import target_of
 from manyheads.pipeline.settings import (
     BackboneSettings,
     ExactSettings,
@@ -14,6 +13,7 @@ from manyheads.pipeline.settings import (
     SGDSettings,
     TrainerSettings,
     TrainSettings,
+    target_of,
 )
 
 _METHOD_TARGETS = {name: f"manyheads.heads.{kind.__name__}" for name, kind in HEADS.items()}

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from manyheads.errors import DataWarning, InputError, cause_of, ignoring, warn
-from manyheads.pipeline.nodes import build, is_built
-from manyheads.pipeline.settings import TrainerSettings, TrainSettings
+from manyheads.pipeline.settings import TrainerSettings, TrainSettings, build, is_built
 
 _CSV_LOGGER = "lightning.pytorch.loggers.CSVLogger"
 _DEFAULTS = TrainerSettings.defaults()["logger"]

@@ -11,17 +11,16 @@ import pyarrow as pa
 from manyheads._utils.keys import names_in
 from manyheads._utils.matrix import Matrix
 from manyheads._utils.progress import Reporter
+from manyheads._utils.ranks import chosen_device
 from manyheads.data.rows import Roles, read_rows
 from manyheads.errors import InputError
 from manyheads.heads.predictor import Predictor
-from manyheads.io.formats import existing_file
-from manyheads.io.options import ParseOptions
+from manyheads.io.formats import ParseOptions, existing_file
+from manyheads.io.layout import read_batches
 from manyheads.io.output import named, table_writer
 from manyheads.io.table import loosely
-from manyheads.io.tables import read_batches
 from manyheads.model import Model
 from manyheads.model.explanation import Explainer
-from manyheads.pipeline.devices import chosen_device
 from manyheads.pipeline.pretrained import reporting
 from manyheads.pipeline.settings import PredictSettings
 

@@ -12,26 +12,22 @@ from torch import Tensor
 from manyheads._utils.keys import spelled
 from manyheads._utils.matrix import Matrix, select_columns, side_by_side, stacked
 from manyheads._utils.progress import Reporter
-from manyheads.data.checks import warn_of_a_sorted_file
+from manyheads._utils.ranks import chosen_device
 from manyheads.data.dataset import Dataset, Split
-from manyheads.data.duplicates import row_hashes
-from manyheads.data.splits import Splits, draw_folds, make_splits
+from manyheads.data.labels import warn_of_a_sorted_file
+from manyheads.data.splits import Splits, draw_folds, make_splits, row_hashes
 from manyheads.decisions.conformal import check_enough_rows, rows_needed
 from manyheads.errors import InputError, collected_warnings
-from manyheads.io.cells import text_of
-from manyheads.io.table import Source, Table
+from manyheads.io.table import Source, Table, text_of
 from manyheads.pipeline.assemble import head_class
-from manyheads.pipeline.devices import chosen_device
-from manyheads.pipeline.nodes import build
 from manyheads.pipeline.pretrained import Encoders
 from manyheads.pipeline.read import Read, read_files
-from manyheads.pipeline.settings import FileSettings, TrainSettings
+from manyheads.pipeline.settings import FileSettings, TrainSettings, build
 from manyheads.pipeline.tables import TrainingTable, Understood
+from manyheads.preprocessing.content import Vector, Words
 from manyheads.preprocessing.inputs import ArrayInputs, Inputs, differ_in_scale
 from manyheads.preprocessing.schema import Schema
 from manyheads.preprocessing.terms import Term
-from manyheads.preprocessing.vectors import Vector
-from manyheads.preprocessing.words import Words
 
 _CONFORMAL_SHARE, _CONFORMAL_ROWS = 0.15, 10_000
 

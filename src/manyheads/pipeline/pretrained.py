@@ -39,7 +39,7 @@ class Encoders(ExitStack):
         raise InputError(f"the encoder {encoder.name} reads {encoder.kind}s, and no column holds any.{cause} {remedy}.")
 
     def _open(self, name: str) -> Any:
-        from manyheads.encoders.files import open_encoder
+        from manyheads.encoders.kinds import open_encoder
 
         self._report(f"Opening {name}")
         encoder = open_encoder(name)

@@ -14,11 +14,10 @@ import torch
 
 from manyheads._utils.keys import names_in
 from manyheads._utils.matrix import Matrix, as_tensor, stacked
-from manyheads.data.checks import refuse_a_measurement, refuse_rows_that_are_no_data
-from manyheads.data.classes import places_of, unite
 from manyheads.data.dataset import Dataset, Split
-from manyheads.data.duplicates import Repeats, connected, equal_rows
+from manyheads.data.labels import places_of, refuse_a_measurement, refuse_rows_that_are_no_data, unite
 from manyheads.data.rows import Roles, Rows, as_input, family_of, read_rows
+from manyheads.data.splits import Repeats, connected, equal_rows
 from manyheads.errors import InputError, listed
 from manyheads.io.arrays import from_first_index
 from manyheads.io.dialect import end_to_end

@@ -11,15 +11,14 @@ import pyarrow.compute as pc
 
 from manyheads._utils.keys import names_in
 from manyheads._utils.matrix import Matrix
-from manyheads.data.duplicates import Repeats, equal_in_all_columns, row_hashes, sharing_content
-from manyheads.data.roles import times_of
-from manyheads.data.rows import Rows
+from manyheads.data.rows import Rows, times_of
+from manyheads.data.splits import Repeats, equal_in_all_columns, row_hashes, sharing_content
 from manyheads.errors import DataWarning, InputError, listed, warn
-from manyheads.io.cells import is_filled, is_plain, matches, text_of
 from manyheads.io.dialect import parse_tables
 from manyheads.io.layout import Layout
-from manyheads.io.table import Column, Table
+from manyheads.io.table import Column, Table, is_filled, is_plain, matches, text_of
 from manyheads.pipeline.settings import FileSettings
+from manyheads.preprocessing.content import Vector, Words, image_hashes, vector_width
 from manyheads.preprocessing.inference import (
     EncoderFor,
     Reading,
@@ -30,8 +29,6 @@ from manyheads.preprocessing.inference import (
     terms_of,
 )
 from manyheads.preprocessing.schema import Schema
-from manyheads.preprocessing.vectors import Vector, image_hashes, vector_width
-from manyheads.preprocessing.words import Words
 
 
 class Understood(NamedTuple):

@@ -11,28 +11,26 @@ import torch
 from torch import Tensor
 
 from manyheads._utils.matrix import Matrix, as_dense
+from manyheads._utils.ranks import chosen_device
 from manyheads.data.splits import Splits
 from manyheads.decisions.conformal import conformalize_scored
 from manyheads.errors import InputError, collected_warnings
 from manyheads.heads import OneVsRestHead
-from manyheads.metrics.plane import MOST_POINTS, Plane
+from manyheads.metrics.measure import MOST_POINTS, Plane
 from manyheads.model import Model
 from manyheads.model.explanation import Explainer, is_additive, owners_of
 from manyheads.pipeline.assemble import backbone_arguments, build_model, first_rows, loss_options, why_not_copyable
 from manyheads.pipeline.decide import check_validation, decide, recentred
-from manyheads.pipeline.devices import chosen_device
 from manyheads.pipeline.fits.exact import fit_exact
 from manyheads.pipeline.folder import RECORD, Record, check_same_data, write_json
 from manyheads.pipeline.loggers import log_figures, logging_run
-from manyheads.pipeline.measure import description_of
 from manyheads.pipeline.prepare import Data, prepare
-from manyheads.pipeline.result import Fitted, HeldOut, RunContext, Trained
+from manyheads.pipeline.result import Fitted, HeldOut, RunContext, Trained, description_of, verdict
 from manyheads.pipeline.settings import TrainSettings
-from manyheads.pipeline.verdict import verdict
-from manyheads.preprocessing.drift import Profile
 from manyheads.preprocessing.inference import chosen_part
 from manyheads.preprocessing.inputs import TokenInputs
 from manyheads.preprocessing.schema import Schema
+from manyheads.preprocessing.terms import Profile
 
 _MOST_PARAMETERS_TO_COPY = 5_000_000
 MOST_DRAWN_CLASSES, _IMPORTANCE_ROWS = 10, 2000
@@ -124,7 +122,7 @@ def _fit(model: Model, data: Data, settings: TrainSettings, context: RunContext,
     if settings.fit.kind == "exact":
         start, fitted = time.perf_counter(), fit_exact(model, data, options, settings, context)
     elif settings.fit.kind == "sgd":
-        from manyheads.pipeline.fits.sgd import fit_sgd
+        from manyheads.pipeline.fits.trainer import fit_sgd
 
         start, fitted = time.perf_counter(), fit_sgd(model, data.splits, options, settings, context, logger)
     else:

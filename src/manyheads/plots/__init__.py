@@ -13,15 +13,21 @@ from manyheads._utils.matrix import as_tensor
 from manyheads.errors import InputError
 from manyheads.heads.scored import held_out_rows
 from manyheads.heads.scoring import Scoring
-from manyheads.metrics.classes import LARGEST_MATRIX
-from manyheads.metrics.measure import measure
-from manyheads.metrics.plane import Plane
+from manyheads.metrics.measure import LARGEST_MATRIX, Plane, measure
 from manyheads.metrics.ranking import ThresholdCurve
 from manyheads.metrics.sums import thinned
 from manyheads.model.explanation import Explainer
-from manyheads.plots.effects import EFFECT_SIZE, draw_effect, explained_names
-from manyheads.plots.measured import confusion_size, draw_confusion, draw_reliability, draw_roc
-from manyheads.plots.regions import REGIONS_SIZE, draw_regions
+from manyheads.plots.drawing import (
+    EFFECT_SIZE,
+    REGIONS_SIZE,
+    confusion_size,
+    draw_confusion,
+    draw_effect,
+    draw_regions,
+    draw_reliability,
+    draw_roc,
+    explained_names,
+)
 from manyheads.plots.style import PALETTE, percent, short, styled
 from manyheads.sampling import entropy_bits, token_probs
 

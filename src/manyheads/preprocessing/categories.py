@@ -11,12 +11,10 @@ import pyarrow as pa
 from scipy import sparse
 
 from manyheads.errors import InputError
-from manyheads.io.cells import distinct, folded, is_numeric, spellings, text_of
-from manyheads.io.header import is_number
-from manyheads.io.numbers import BOUND
-from manyheads.io.table import MISSING, Column, Source
-from manyheads.preprocessing.drift import Profile, drift_of_categories
-from manyheads.preprocessing.terms import Encoded, Finding, all_missing
+from manyheads.io.delimited import is_number
+from manyheads.io.spellings import BOUND
+from manyheads.io.table import MISSING, Column, Source, distinct, folded, is_numeric, spellings, text_of
+from manyheads.preprocessing.terms import Encoded, Finding, Profile, all_missing, drift_of_categories
 
 MAX_CATEGORIES = 100_000
 

@@ -11,13 +11,11 @@ from typing import Any
 import numpy as np
 
 from manyheads.errors import listed
-from manyheads.io.cells import is_text, matches, spellings
-from manyheads.io.table import Column, Quantities
+from manyheads.io.table import Column, Quantities, is_text, matches, spellings
 from manyheads.preprocessing.categories import Categories, Codes
+from manyheads.preprocessing.content import Embedded, Vector, Words, holds_images, names_images, vector_width, words_in
 from manyheads.preprocessing.quantities import Number, is_constant
 from manyheads.preprocessing.terms import Term
-from manyheads.preprocessing.vectors import Embedded, Vector, holds_images, names_images, vector_width
-from manyheads.preprocessing.words import Words, words_in
 
 EncoderFor = Callable[[str], Any]  # the pretrained encoder of "text" or of "image", or None
 

@@ -8,12 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from manyheads.errors import InputError
-from manyheads.io.cells import is_text, matches, text_of
 from manyheads.io.dialect import Dialect
-from manyheads.io.numbers import unit_of
-from manyheads.io.table import Column, Quantities
-from manyheads.preprocessing.drift import Profile, drift_of_a_number
-from manyheads.preprocessing.terms import Finding, all_missing
+from manyheads.io.spellings import unit_of
+from manyheads.io.table import Column, Quantities, is_text, matches, text_of
+from manyheads.preprocessing.terms import Finding, Profile, all_missing, drift_of_a_number
 
 _FEWEST_STRAYS_TO_REFUSE, _FEWEST_MISSING_TO_MARK = 6, 10
 _ROUNDING = 1e-12  # of a value, within which another is the same

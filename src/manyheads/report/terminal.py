@@ -8,8 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from manyheads.pipeline.result import Result
-from manyheads.report.console import console, plain, table
-from manyheads.report.view import FIGURE_NAMES, RunView, shown
+from manyheads.report.view import FIGURE_NAMES, RunView, console, plain, shown, table
 
 _MOST_LINES = 30
 

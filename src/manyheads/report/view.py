@@ -1,9 +1,91 @@
-"""A finished run as names, facts and tables of text."""
+"""A finished run as names, facts and tables, for a terminal or a page. Users' text is never read as markup."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
 
+import jinja2
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from manyheads._utils.atomic import atomically
 from manyheads.errors import listed
-from manyheads.report.layouts import CLASSES, LABELS, ReportLayout
+from manyheads.plots.drawing import MOST_LABELS, MOST_NAMED_CLASSES
+
+Rows = list[tuple[object, ...]]
+_LARGEST_MATRIX, _MOST_PAIRS = 12, 10
+
+
+@dataclass(frozen=True)
+class ReportLayout:
+    singular: str
+    plural: str
+    tiles: tuple[str, ...]  # the figures at the top of the page; the first is the headline
+    names: dict[str, str]  # of the figures and stages that are called otherwise here
+    lead: str  # the template of the page's first sentence
+    confusion_hint: str  # for more classes than the figure can show
+    most_in_figure: int
+    most_in_a_narrow_figure: int  # one of more takes the page's width, and on a phone it scrolls
+    confusion_table: Callable[[list[str], dict[str, Any]], tuple[Rows, int]]  # and how many of its columns are text
+    mistake: Callable[[list[str], int, int], tuple[str, str]]  # what was true, and what was predicted
+
+
+def _class_confusion(classes: list[str], measured: dict[str, Any]) -> tuple[Rows, int]:
+    if len(classes) > _LARGEST_MATRIX:
+        pairs = measured["most_confused"][:_MOST_PAIRS]
+        rows: Rows = [(classes[pair["true"]], classes[pair["predicted"]], pair["count"]) for pair in pairs]
+        return [("True class", "Taken for", "Rows"), *rows], 2
+    parts = zip(classes, measured["confusion_matrix"], measured["per_class"]["recall"], strict=True)
+    rows = [(name, *counts, f"{recall:.1%}") for name, counts, recall in parts]
+    return [("True \\ predicted", *classes, "Recall"), *rows], 1
+
+
+def _label_confusion(labels: list[str], measured: dict[str, Any]) -> tuple[Rows, int]:
+    parts = zip(labels, measured["confusion_matrix"], measured["per_class"]["f1"], strict=True)
+    rows: Rows = [
+        (name, found, missed, false_alarms, absent, f"{f1:.3f}")
+        for name, ((absent, false_alarms), (missed, found)), f1 in parts
+    ]
+    return [("Label", "Found", "Missed", "False alarms", "Rightly absent", "F1"), *rows], 1
+
+
+def _class_mistake(classes: list[str], true: int, predicted: int) -> tuple[str, str]:
+    return classes[true], classes[predicted]
+
+
+def _label_mistake(labels: list[str], label: int, predicted: int) -> tuple[str, str]:
+    present, absent = labels[label], f"not {labels[label]}"
+    return (absent, present) if predicted else (present, absent)
+
+
+CLASSES = ReportLayout(
+    singular="class",
+    plural="classes",
+    tiles=("accuracy", "balanced_accuracy", "macro_f1", "log_loss"),
+    names={},
+    lead="lead_classes.html",
+    confusion_hint="The matrix shows the 30 classes in the most confused pairs. The whole of it is in metrics.json.",
+    most_in_figure=MOST_NAMED_CLASSES,
+    most_in_a_narrow_figure=20,
+    confusion_table=_class_confusion,
+    mistake=_class_mistake,
+)
+LABELS = ReportLayout(
+    singular="label",
+    plural="labels",
+    tiles=("macro_f1", "micro_f1", "mean_average_precision", "log_loss"),
+    names={"accuracy": "Subset accuracy"},
+    lead="lead_labels.html",
+    confusion_hint="The 30 most frequent labels.",
+    most_in_figure=MOST_LABELS,
+    most_in_a_narrow_figure=4,
+    confusion_table=_label_confusion,
+    mistake=_label_mistake,
+)
+
 
 if TYPE_CHECKING:  # so that the end of a sweep does not wait for torchmetrics
     from manyheads.pipeline.result import Result
@@ -142,3 +224,49 @@ class RunView:
             )
             facts["Least coverage"] = f"{least:.1%}, of the rows of {name}"
         return facts
+
+
+def console(file: IO[str] | None = None) -> Console:
+    """The terminal, or plain text into a `file`."""
+    screen = Console(
+        file=file,
+        force_terminal=False if file else None,
+        force_jupyter=False,
+        markup=False,
+        emoji=False,
+        highlight=False,
+    )
+    screen.width = screen.width if screen.is_terminal else 200  # a log file has no edge to wrap at
+    return screen
+
+
+def plain(text: str) -> Text:
+    """Text whose control characters cannot steer the terminal."""
+    return Text("".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text))
+
+
+def count(number: float) -> str:
+    """Of rows, which need not be whole if they have weights."""
+    return f"{number:,}" if isinstance(number, int) else f"{number:,.0f}" if number >= 1000 else f"{number:.3g}"
+
+
+def table(rows: Sequence[Sequence[object]], left: int = 1) -> Table:
+    """The first row is the header, and the first `left` columns are text."""
+    shown = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, name in enumerate(rows[0]):
+        shown.add_column(plain(str(name)), justify="left" if index < left else "right", overflow="fold")
+    for row in rows[1:]:
+        shown.add_row(*(plain(count(cell) if isinstance(cell, float) else str(cell)) for cell in row))
+    return shown
+
+
+def rendered(template: str, **content: Any) -> str:
+    loader = jinja2.PackageLoader("manyheads.report")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"count": count, "percent": "{:.1%}".format, "share": "{:.3f}".format}
+    return environment.get_template(template).render(content)
+
+
+def write_page(path: Path, page: str) -> None:
+    with atomically(path) as draft:
+        draft.write_text(page, encoding="utf-8", errors="replace")

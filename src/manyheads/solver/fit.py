@@ -15,12 +15,12 @@ from manyheads.errors import ConvergenceWarning, DataWarning, InputError, listed
 from manyheads.heads import Head
 from manyheads.heads.fitted import PINNED_SCORE, is_unfittable
 from manyheads.losses.targets import IGNORE_INDEX
+from manyheads.solver.objective import training_priors
 from manyheads.solver.path import RegularizationPath, Reporter, Solution
 from manyheads.solver.problem import Parameters
 from manyheads.solver.request import Request, is_auto, is_list
 from manyheads.solver.search import Search, Trial, choose_penalty, usual_penalty
 from manyheads.solver.stopping import Goal
-from manyheads.solver.targets import training_priors
 
 if TYPE_CHECKING:  # not every build of torch has it
     from torch.distributed import ProcessGroup

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from manyheads._utils.matrix import Rows, take_rows
-from manyheads._utils.memory import rows_within, slices
+from manyheads._utils.matrix import Rows, rows_within, slices, take_rows
 from manyheads._utils.products import product
 from manyheads.losses.tasks import EVERY
 from manyheads.solver.blocks import DenseBlock

@@ -4,12 +4,12 @@ import math
 
 from torch import Tensor
 
+from manyheads.solver.blocks import evenly_spread
 from manyheads.solver.descent import Descent
 from manyheads.solver.hessian import HessianEstimator
 from manyheads.solver.objective import Objective
 from manyheads.solver.orthant import OrthantNewton
 from manyheads.solver.planner import Planner
-from manyheads.solver.reader import evenly_spread
 from manyheads.solver.stopping import Goal, Outcome, StoppingRule, Watcher
 
 _FIRST_SPAN, _NEAR_SPAN, _SPAN_GROWTH = 3.0, 14.0, 1.5  # iterations that one preconditioner serves

@@ -15,10 +15,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from manyheads.solver.blocks import DenseBlock
-from manyheads.solver.curvature import LEAST_PROBABILITY
 from manyheads.solver.hessian import HessianEstimator
 from manyheads.solver.objective import Objective, Point, on_host
-from manyheads.solver.preconditioner import cholesky
+from manyheads.solver.preconditioner import LEAST_PROBABILITY, cholesky
 from manyheads.solver.stopping import Goal, Outcome, Status, Watcher, centred_slopes, gap_bound
 
 _FEWEST_ENTERING = 32  # weights of a score that may leave 0 in one step; otherwise as many as it has

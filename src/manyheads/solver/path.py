@@ -9,12 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from manyheads.solver.bases import Basis
 from manyheads.solver.minimise import Minimiser
-from manyheads.solver.newton import NewtonSteps
 from manyheads.solver.objective import Objective
 from manyheads.solver.orthant import OrthantNewton
-from manyheads.solver.problem import Parameters, Penalty, Problem
+from manyheads.solver.problem import Basis, Parameters, Penalty, Problem
+from manyheads.solver.small import NewtonSteps
 from manyheads.solver.stopping import FLOAT32_TOL, Goal, Outcome, Status, Watcher, gap_bound
 
 # Times the objective that a solution had on its own rows. Under a slight penalty, it can be far off on new ones.

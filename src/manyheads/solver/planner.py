@@ -12,7 +12,6 @@ from typing import Protocol
 from torch import Tensor
 
 from manyheads.solver.blocks import DenseBlock
-from manyheads.solver.curvature import Curvature, CurvatureSampler
 from manyheads.solver.hessian import HessianEstimator
 from manyheads.solver.objective import Objective
 from manyheads.solver.preconditioner import (
@@ -20,6 +19,8 @@ from manyheads.solver.preconditioner import (
     DRAWS_PER_AXIS,
     Axes,
     BlockPreconditioner,
+    Curvature,
+    CurvatureSampler,
     covariance_draws,
 )
 

@@ -10,15 +10,14 @@ import torch
 from torch import Tensor
 
 from manyheads._utils.devices import float64_device
-from manyheads._utils.matrix import Matrix, as_tensor
-from manyheads._utils.memory import MIB, checked_budget
+from manyheads._utils.matrix import MIB, Matrix, as_tensor, checked_budget
 from manyheads._utils.progress import Lines
 from manyheads._utils.ranks import Ranks
 from manyheads.errors import InputError
 from manyheads.heads.base import Head
 from manyheads.heads.linear import first_parameter, why_not_plain
 from manyheads.heads.scored import labelled_rows
-from manyheads.losses.protocol import is_solvable
+from manyheads.losses.rules import is_solvable
 from manyheads.losses.targets import IGNORE_INDEX
 from manyheads.losses.tasks import Task
 from manyheads.solver.objective import Setup

@@ -1,8 +1,12 @@
-"""The choice of a penalty: the largest whose log loss on held-out rows is within noise of the least."""
+"""The choice of a penalty: the largest whose log loss on held-out rows is within noise of the least.
+
+A level loss is not always the end of the search. A column of small scale needs large weights, and so does the
+difference between two columns that are nearly equal. So each column and each principal axis is tested first.
+"""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import zip_longest
 from typing import NamedTuple
@@ -11,18 +15,17 @@ import torch
 from torch import Tensor
 
 from manyheads._utils.folds import RowLosses, assign_folds, default_folds
+from manyheads._utils.matrix import select_columns
+from manyheads._utils.products import affine, product
 from manyheads.errors import DataWarning, InputError, warn
 from manyheads.heads.fitted import Calibration
 from manyheads.heads.scored import LARGEST_LOG_LOSS, Scored, ScoredRows, is_unseen
 from manyheads.heads.scoring import Scoring, block_rows
-from manyheads.losses.affine import affine
-from manyheads.solver.directions import is_held_back, principal_axes, variance_of_small_axes
-from manyheads.solver.objective import Objective
+from manyheads.solver.objective import Objective, strata_of
 from manyheads.solver.path import RegularizationPath, Solution
 from manyheads.solver.problem import Parameters, Penalty
 from manyheads.solver.request import Request
 from manyheads.solver.stopping import Goal, centred_slopes
-from manyheads.solver.targets import strata_of
 
 _STEPS, _MOST_STEPS = {"l2": 10, "l1": math.sqrt(10)}, 40
 _TRIAL_TOL = 1e-3  # enough to rank penalties that are half a decade apart
@@ -31,6 +34,14 @@ _PATIENCE = 2  # steps with a level loss
 _GAIN, _RISE, _STEEP_RISE = 1e-3, 2e-3, 0.5
 _CLEAR_GAIN, _CLEAR_RISE = 0.05, 0.01
 _LEAST_GAIN = 2e-4  # of the first loss, so that separable rows do not lead on for ever
+_MOST_AXES = 512
+_ROWS_PER_COLUMN, _FEWEST_ROWS = 4, 2048  # of the sample
+_HELD_BACK_GAIN = 0.005  # of the loss
+_OUTLIER_DEVIATIONS = 16
+_LEAST_EIGENVALUE = 1e-8  # of the correlations; below it, an axis is constant but for rounding
+_SPECTRUM_ROWS, _SPECTRUM_ENTRIES = 256, 2**22
+_NEARLY_ALWAYS = 0.95
+_RESOLVED = 1e-12  # of the largest variance; a smaller one may be rounding
 
 
 @dataclass(frozen=True)
@@ -253,3 +264,67 @@ class _PenaltySearch:
             own = own.masked_fill(is_unseen(predictor, block), 0)  # the same under every penalty
             losses[block.rows], weight[block.rows] = block.row_totals(own), block.weight.double()
         return RowLosses(losses, weight, groups, self._request.ranks)
+
+
+def variance_of_small_axes(objective: Objective) -> float:
+    """The lower quartile of the variances along the principal axes of a few rows, which any width can afford."""
+    reader = objective.reader
+    sample = reader.read(reader.sample_rows(_SPECTRUM_ROWS))
+    whole_variance = reader.moments.variance
+    if reader.features.sparse:
+        used = sample.col_indices().unique()
+        used = used[:: 1 + len(used) * _SPECTRUM_ROWS // _SPECTRUM_ENTRIES]
+        sample, whole_variance = select_columns(sample, used).to_dense(), whole_variance[used]
+    centred = (sample - sample.mean(0)).double().nan_to_num_(0, 0, 0)
+    # So few rows often miss the larger values of a column that is nearly always zero.
+    is_rare = (sample == 0).double().mean(0) > _NEARLY_ALWAYS
+    shortfall = (whole_variance / centred.square().mean(0)).nan_to_num_(1, 1).clamp_(min=1)
+    centred *= shortfall.sqrt_().where(is_rare, 1)
+    gram = centred @ centred.T if len(centred) < centred.shape[1] else centred.T @ centred
+    own = math.inf
+    if gram.any() and gram.isfinite().all():
+        variances = torch.linalg.eigvalsh(gram) / len(sample)
+        own = float(variances[variances > _RESOLVED * variances[-1]].quantile(0.25))
+    return min(objective.ranks.gather(own))
+
+
+def principal_axes(objective: Objective) -> Tensor:
+    """(D, axes), of length 1. Sparse features, and those that are wide for their rows, have none."""
+    reader, width = objective.reader, objective.width
+    centre, variance = reader.moments
+    if reader.features.sparse or width > _MOST_AXES or objective.rows < _ROWS_PER_COLUMN * width:
+        return variance.new_zeros(width, 0)
+    scale = variance.rsqrt().nan_to_num_(posinf=0)
+    sample = reader.read(reader.sample_rows(max(_FEWEST_ROWS, _ROWS_PER_COLUMN * width)))
+    standardised = ((sample - centre) * scale).nan_to_num_(0).clamp_(-_OUTLIER_DEVIATIONS, _OUTLIER_DEVIATIONS)
+    correlations = standardised.T @ standardised / objective.ranks.total(len(sample))
+    objective.ranks.sum(correlations)
+    values, vectors = torch.linalg.eigh(correlations)
+    axes = vectors[:, values > _LEAST_EIGENVALUE] * scale[:, None]
+    return axes / axes.norm(dim=0)
+
+
+def is_held_back(objective: Objective, at: Tensor, axes: Tensor, below: float) -> bool:
+    """Whether a direction whose curvature is `below` so much has a steeper slope than chance would give it.
+
+    This is a score test. A row counts by its curvature, or by its squared residual if that is larger, so that a few
+    rows with a rare value cannot pass it.
+    """
+    scores, centre = objective.num_scores, objective.reader.moments.centre
+    slopes, curvature = at.new_zeros(2, scores, objective.width + axes.shape[1] + 1)
+    loss = at.new_zeros(1)
+    for block in objective.blocks:
+        residuals = block.scores(at)
+        second = objective.loss.curvature(residuals, block.target)
+        terms = objective.loss.differentiate_(residuals, block.target, block.weight)
+        weight = 1 if block.weight is None else block.weight
+        if not objective.reader.features.sparse:
+            centred = block.features - centre.to(at) * objective.has_bias
+            block = replace(block, features=torch.cat([centred, product(centred, axes.T.to(at))], 1))
+        block.add_weighted_rows(slopes, residuals)
+        block.add_weighted_squares(curvature[:, :-1], torch.maximum(second * weight, residuals.square()))
+        loss += (terms * weight).sum()
+    objective.ranks.sum(slopes, curvature, loss)
+    statistics = (slopes.square() / curvature).nan_to_num_(0, 0).where(curvature < below * objective.rows, 0)
+    by_chance = scores + 6 * math.sqrt(2 * scores) + 20  # far out in a chi-squared distribution
+    return bool(statistics.sum(0).max() > max(by_chance, 2 * _HELD_BACK_GAIN * float(loss)))

@@ -1,9 +1,10 @@
 """The running measurement of one validation or test loader."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer, loggers
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 from torchmetrics import Metric, SumMetric
@@ -18,6 +19,7 @@ from manyheads.metrics.measure import metrics_for
 from manyheads.metrics.sums import Evaluation
 
 _SUMS = ("loss", "weighted_log_loss", "weight")
+Sender = Callable[[Any, str, Any, int], Any]  # of the logger, the figure's name, the figure and the step
 
 
 class MetricAccumulator:
@@ -107,3 +109,29 @@ def _plain(name: str, value: Any) -> dict[str, Any]:
     if isinstance(value, Tensor):
         return {name: float(value) if value.numel() == 1 else value.tolist()}
     return {name: value}
+
+
+_SENDERS: dict[type, Sender] = {
+    loggers.TensorBoardLogger: lambda logger, name, figure, step: logger.experiment.add_figure(
+        name, figure, step, False
+    ),
+    loggers.WandbLogger: lambda logger, name, figure, step: logger.log_image(name, [figure], step),
+    loggers.CometLogger: lambda logger, name, figure, step: logger.experiment.log_figure(name, figure, step=step),
+    loggers.MLFlowLogger: lambda logger, name, figure, step: logger.experiment.log_figure(
+        logger.run_id, figure, f"{name}/step_{step}.png"
+    ),
+}
+
+
+def log_confusion_matrix(trainer: Trainer, name: str, matrix: list[Any], classes: Sequence[Any] | None) -> None:
+    takers = [(one, send) for one in trainer.loggers for kind, send in _SENDERS.items() if isinstance(one, kind)]
+    if not takers or not trainer.is_global_zero:
+        return
+    from manyheads.plots.drawing import confusion_figure  # matplotlib is slow to import
+    from manyheads.plots.style import styled
+
+    with styled():
+        names = range(len(matrix)) if classes is None else classes
+        figure = confusion_figure(matrix, [str(one) for one in names])
+        for logger, send in takers:
+            send(logger, name, figure, trainer.global_step)

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor
 
-from manyheads._utils.memory import slices, upcast
+from manyheads._utils.matrix import slices, upcast
 from manyheads.data.dataset import Dataset, Split
 from manyheads.data.splits import Splits, draw_folds, make_splits
 from manyheads.errors import InputError

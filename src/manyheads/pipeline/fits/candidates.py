@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from manyheads._utils.folds import NEVER_HELD_OUT, hold_out
-from manyheads._utils.matrix import scaled, select_columns, stacked
-from manyheads._utils.memory import upcast
+from manyheads._utils.matrix import scaled, select_columns, stacked, upcast
 from manyheads.data.dataset import Split
 from manyheads.data.splits import Splits
 from manyheads.heads import Head
@@ -19,12 +18,11 @@ from manyheads.pipeline.fits.screening import PairScreen, curves_for
 from manyheads.pipeline.fits.selection import Block, Candidate, Selection, simplest
 from manyheads.pipeline.settings import TrainSettings
 from manyheads.preprocessing.categories import Categories, Codes
+from manyheads.preprocessing.content import Vector, Words
 from manyheads.preprocessing.curves import NumericFeatures
 from manyheads.preprocessing.quantities import Number
 from manyheads.preprocessing.schema import Schema
 from manyheads.preprocessing.terms import Term
-from manyheads.preprocessing.vectors import Vector
-from manyheads.preprocessing.words import Words
 from manyheads.solver.problem import Parameters, Penalty
 
 PLAIN, CURVES, CODES, PAIRS = "other columns", "curves", "codes", "pairs"

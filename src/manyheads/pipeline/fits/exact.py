@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, distributed
 
 from manyheads._utils.folds import NEVER_HELD_OUT
-from manyheads._utils.matrix import Matrix, scaled
-from manyheads._utils.memory import MIB
+from manyheads._utils.matrix import MIB, Matrix, scaled
 from manyheads._utils.ranks import Ranks
 from manyheads.data.dataset import Split
 from manyheads.data.splits import Splits
@@ -21,10 +20,9 @@ from manyheads.losses.targets import LossOptions
 from manyheads.model import Model
 from manyheads.pipeline.assemble import with_width
 from manyheads.pipeline.fits.candidates import Choice, Evidence, choose_scales, choose_terms, has_a_choice
-from manyheads.pipeline.nodes import is_built
 from manyheads.pipeline.prepare import Data
 from manyheads.pipeline.result import Fitted, RunContext
-from manyheads.pipeline.settings import ExactSettings, FileSettings, TrainSettings
+from manyheads.pipeline.settings import ExactSettings, FileSettings, TrainSettings, is_built
 from manyheads.preprocessing.inputs import differ_in_scale
 from manyheads.preprocessing.schema import Schema
 from manyheads.solver.fit import FitResult, fit

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manyheads._utils.memory import rows_within, slices
+from manyheads._utils.matrix import rows_within, slices
 from manyheads._utils.products import product
 from manyheads.preprocessing.categories import Categories
 from manyheads.preprocessing.curves import Curve, Levels, Logarithm, Pair, Ramps, count_levels, knots_of

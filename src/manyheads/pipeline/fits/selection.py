@@ -15,10 +15,10 @@ from torch import Tensor
 
 from manyheads._utils.folds import NEVER_HELD_OUT, RowLosses
 from manyheads._utils.matrix import Matrix, as_dense, scaled, side_by_side
+from manyheads._utils.products import affine
 from manyheads.heads import Head
 from manyheads.heads.fitted import Calibration
 from manyheads.heads.scored import Scored
-from manyheads.losses.affine import affine
 from manyheads.preprocessing.terms import Term
 from manyheads.solver.fit import cross_validate
 from manyheads.solver.problem import Parameters, Penalty

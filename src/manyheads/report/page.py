@@ -4,30 +4,35 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from manyheads import plots
 from manyheads._utils.atomic import atomically
 from manyheads._utils.matrix import Matrix
-from manyheads.metrics.plane import Plane
+from manyheads.metrics.measure import Plane
 from manyheads.metrics.sums import Evaluation
 from manyheads.model import Model
-from manyheads.model.explanation import Explainer
-from manyheads.pipeline.measure import Mistake
-from manyheads.pipeline.result import Result
-from manyheads.plots.effects import EFFECT_SIZE, draw_effect, explained_names
-from manyheads.plots.measured import confusion_figure, draw_reliability
-from manyheads.plots.regions import REGIONS_SIZE, draw_regions
+from manyheads.model.explanation import Explainer, is_additive
+from manyheads.pipeline.result import Mistake, Result
+from manyheads.plots.drawing import (
+    EFFECT_SIZE,
+    REGIONS_SIZE,
+    confusion_figure,
+    draw_effect,
+    draw_regions,
+    draw_reliability,
+    explained_names,
+)
 from manyheads.plots.style import as_png, as_svg, short, styled
 from manyheads.preprocessing.inputs import PixelInputs, TokenInputs
-from manyheads.report import cuts, figures, insides
-from manyheads.report.pages import rendered, write_page
-from manyheads.report.strongest import strongest_weights
-from manyheads.report.view import METHOD_NAMES, RunView, shown
+from manyheads.report import figures
+from manyheads.report.view import METHOD_NAMES, RunView, rendered, shown, write_page
 
 _MOST_TABLE_ROWS, _MOST_COLUMNS, _MOST_EFFECTS = 1_000, 10, 4
 _PICTURE_FILES = {"confusion": "confusion_matrix.png", "regions": "decision_regions.png"}
+_MOST = 16
 
 
 class RunPage(NamedTuple):
@@ -83,7 +88,7 @@ def _figures(view: RunView, sample: tuple[Tensor, Tensor] | None) -> dict[str, F
         drawn["regions"].axes[0].set_title(title)
     if isinstance(model.inputs, PixelInputs) and not model.backbone:
         prototypes = model.head.class_prototypes()
-        drawn["weights"] = insides.weights_figure(prototypes, model.inputs.shape, view.classes)
+        drawn["weights"] = figures.weights_figure(prototypes, model.inputs.shape, view.classes)
     if sample and isinstance(model.inputs, TokenInputs):
         next_word = model.read(Matrix.of(sample[0]), model.head.log_probabilities)[0]
         drawn["temperatures"] = figures.figure_of(
@@ -104,14 +109,14 @@ def _effects(model: Model, importance: list[tuple[str, float]]) -> list[Figure]:
 def _figures_of_cuts(view: RunView, evaluation: Evaluation) -> dict[str, Figure]:
     measured, drawn = evaluation.figures, {}
     if measured["accuracy"] < 1:
-        drawn["answered"] = cuts.answered_figure(evaluation.answered_curve, measured)
+        drawn["answered"] = figures.answered_figure(evaluation.answered_curve, measured)
     if evaluation.roc_curve is not None:
         ((positive, curve),) = evaluation.curves.items()
-        drawn["roc"] = cuts.roc_figure(evaluation.roc_curve, measured, positive, view.classes[positive])
-        drawn["positive_class"] = cuts.positive_class_figure(curve, measured, positive)
+        drawn["roc"] = figures.roc_figure(evaluation.roc_curve, measured, positive, view.classes[positive])
+        drawn["positive_class"] = figures.positive_class_figure(curve, measured, positive)
     elif evaluation.curves:
         details = (view.classes, measured["per_class"], view.metrics["thresholds"])
-        drawn["precision_recall"] = cuts.precision_recall_figure(evaluation.curves, *details)
+        drawn["precision_recall"] = figures.precision_recall_figure(evaluation.curves, *details)
     return drawn
 
 
@@ -129,9 +134,9 @@ def _mistake(view: RunView, mistake: Mistake) -> dict[str, Any]:
     inputs, entry = view.model.inputs, mistake._asdict()
     entry["content"] = [(short(name, 40), short(cell, 200)) for name, cell in mistake.content if cell]
     entry["true"], entry["predicted"] = view.layout.mistake(view.classes, mistake.true, mistake.predicted)
-    entry["photo"] = mistake.photo and insides.photo_url(mistake.photo)
+    entry["photo"] = mistake.photo and figures.photo_url(mistake.photo)
     if mistake.features is not None and isinstance(inputs, PixelInputs):
-        entry["picture"] = insides.picture_url(mistake.features, inputs.shape)
+        entry["picture"] = figures.picture_url(mistake.features, inputs.shape)
     if mistake.features is not None and isinstance(inputs, TokenInputs):
         context = _words(view, mistake.features)
         entry["where"] = f"after “{context}”" if context else "at the start"
@@ -140,3 +145,35 @@ def _mistake(view: RunView, mistake: Mistake) -> dict[str, Any]:
 
 def _words(view: RunView, tokens: Tensor) -> str:
     return " ".join(view.classes[token] for token in tokens.tolist()).lstrip(". ")
+
+
+class Weight(NamedTuple):
+    feature: str
+    of_class: str
+    value: float
+    length: float  # of its bar: a share of the longest
+
+
+def strongest_weights(model: Model) -> list[Weight]:
+    """Ranked by how much they move the scores, so that a category of a few rows does not lead."""
+    names, profile = model.inputs.feature_names, getattr(model.inputs, "profile", None)
+    if names is None or not is_additive(model):
+        return []
+    classes, weights = explained_names(model), Explainer(model).weight.numpy()
+    effect = np.abs(weights) * (1 if profile is None else profile.deviation.astype(np.float32))
+    bent = {term.name for term in getattr(model.inputs, "columns", []) if term.kind == "curve"}
+    for column, span in getattr(model.inputs, "spans", list)():
+        effect[:, span] *= column.has_telling_names and not (column.kind == "number" and column.name in bent)
+    # Each feature stands once, for the class that it sways most.
+    features = [feature for feature in np.argsort(-effect.max(0), kind="stable")[:_MOST] if effect[:, feature].any()]
+    chosen = [(int(effect[:, feature].argmax()), feature) for feature in features]
+    longest = max((abs(weights[place]) for place in chosen), default=1)
+    return [
+        Weight(
+            names[feature],
+            classes[row],
+            float(weights[row, feature]),
+            float(abs(weights[row, feature]) / longest),
+        )
+        for row, feature in chosen
+    ]
