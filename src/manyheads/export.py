@@ -39,7 +39,8 @@ def export_onnx(model: Model, path: str | Path, *, encoded: bool = False, overwr
     """Write a graph to the outputs whose names are returned.
 
     A table's graph has an input (rows,) for each column: float64 for a number, with NaN where it is missing, and a
-    string for a category. Any other graph has the one input "features".
+    string for a category. That may be in lower, upper or title case, with a space at either end.
+    Any other graph has the one input "features".
 
     Args:
         model: One in half precision is exported in float32.

@@ -150,3 +150,26 @@ def test_the_seed_hardly_moves_a_customers_probability(real_data):
     odd = frame[frame.total_charges.isna()]
     probs = [mh.train(frame, "churn", test_fraction=0, seed=seed).model.predict_proba(odd) for seed in range(6)]
     assert np.ptp(probs, axis=0).max() < 0.15
+
+
+@pytest.mark.parametrize("form", ["frame", "array"])
+def test_many_copies_of_measured_rows_stay_together(form):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(150, 3)), columns=[*"abc"])
+    frame = pd.concat([frame.assign(y=frame.a + rng.logistic(size=150) > 0)] * 5)
+    run = mh.train(frame, "y") if form == "frame" else mh.train(frame[[*"abc"]].to_numpy(), frame.y.to_numpy())
+    assert "600 rows are duplicates" in str(run)
+    assert run.metrics["test"]["accuracy"] < 0.85
+
+
+@pytest.mark.filterwarnings("ignore::manyheads.DataWarning")
+@pytest.mark.parametrize("rows", [12, 60, 600])
+def test_curves_and_pairs_that_are_asked_for_are_there(rows):
+    frame = bent(rows, 0)[0][["a", "e"]].assign(y=np.arange(rows) % 2)
+    assert {("curve", "a"), ("pair", "a × e")} <= kinds(mh.train(frame, "y", curves=True, pairs=1))
+
+
+def test_a_column_that_is_named_like_a_pair_keeps_its_own_share(tmp_path):
+    frame = bent(2000, 0)[0].rename(columns={"e": "b × c"})
+    importance = mh.train(frame, "y", out=tmp_path / "run").model.importance()
+    assert importance["b × c (derived)"] > 5 * importance["b × c"]

@@ -102,7 +102,7 @@ def test_a_backbone_has_no_shares():
         mh.train(customers(200), "y", backbone="mlp", trainer={"max_epochs": 1}).model.explain(customers(5))
 
 
-def test_the_command_writes_the_strongest_reasons():
+def test_the_command_writes_the_strongest_reasons(in_tmp):
     (model := trained()).save("model")
     customers()[:40].to_csv("rows.csv", index=False)
     for _ in range(2):  # it may replace its own output
@@ -117,7 +117,7 @@ def test_onnx_reads_the_raw_columns(method, classes, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     model, rows = trained(method, classes), customers()[:300].drop(columns="y")
     assert {"curve", "logarithm", "pair"} <= {term.kind for term in model.inputs.columns}
-    rows["prediction"] = [*rows.prediction[:295].fillna(""), "GOLD", "basic", "Platinum", "N/A", "nan"]
+    rows["prediction"] = [*rows.prediction[:295].fillna(""), "GOLD ", " basic", "Platinum", "N/A", "nan"]
     rows.loc[:3, "spend ($)"] = 1e12, 0, -5, np.inf
     rows.loc[4, "branch"] = 99
     export_onnx(model, tmp_path / "model.onnx")
@@ -130,3 +130,13 @@ def test_onnx_reads_the_raw_columns(method, classes, tmp_path):
         model.predict_proba(rows[:1]),
         1e-4,
     )
+
+
+def test_an_effect_shows_what_is_missing_and_names_its_unit():
+    rng = np.random.default_rng(0)
+    share, is_missing = rng.uniform(0, 80, 500).round(1), rng.random(500) < 0.4
+    frame = pd.DataFrame({"rate": np.where(is_missing, "", np.char.add(share.astype(str), "%")), "y": is_missing})
+    model = mh.train(frame, "y").model
+    axes = plots.effect(model, "rate", ax=Figure().subplots())
+    assert (axes.get_xlabel(), axes.lines[0].get_xdata().max()) == ("rate (%)", pytest.approx(80, abs=2))
+    near(axes.lines[-1].get_ydata()[0], model.explain(frame[is_missing]).rate.iloc[0], 1e-5)

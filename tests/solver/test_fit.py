@@ -478,3 +478,10 @@ def test_a_warm_start_is_shorter_and_a_wild_one_does_no_harm(method, l1, rows, w
         head.weight.normal_(0, 1e6)[0, 0] = torch.nan
     wild = fit(warm_start=True)
     assert (wild.converged, wild.objective) == (True, pytest.approx(cold.objective, rel=2e-4))
+
+
+@pytest.mark.parametrize(("scale", "l2"), [(1e-6, 1e-15), (1e9, 1e15)])
+def test_weights_beyond_the_range_of_the_head_are_refused(scale, l2):
+    features, target = blobs()
+    with pytest.raises(mh.InputError, match=r"a head in torch\.float16 cannot hold its weight"):
+        mh.fit(mh.SoftmaxHead(5, 4, dtype=torch.float16), features * scale, target, l2=l2)

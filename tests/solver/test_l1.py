@@ -91,3 +91,17 @@ def test_auto_reaches_a_column_of_small_scale():
 def test_stopping_short_is_loud():
     with pytest.warns(mh.ConvergenceWarning, match="l1=0.001 did not converge: out of iterations"):
         mh.fit(mh.SoftmaxHead(5, 4), *blobs(), l2=0, l1=1e-3, max_iterations=2)
+
+
+@pytest.mark.parametrize("rows", [600, 20_000])
+def test_a_warm_start_leaves_no_weight_on_a_constant_column(rows):
+    features, target = blobs(rows, 30, 2)
+    features[:, :2] = torch.tensor([0.0, 7.0])
+    result = mh.fit(mh.SoftmaxHead(30, 2), features, target, l1=1e-3, l2=0, warm_start=True)
+    assert (result.converged, bool(result.weight[:, :2].any())) == (True, False)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_single_class_needs_no_weights(classes):
+    with pytest.warns(mh.DataWarning, match="without rows"):
+        assert mh.fit(mh.SoftmaxHead(5, classes), blobs()[0], torch.zeros(200).long(), l1=0.01, l2=0).converged

@@ -222,3 +222,12 @@ def test_validation_rows_are_scored_under_a_single_penalty():
     rows, (held, truth) = blobs(), blobs(seed=1)
     result = mh.fit(head := mh.SoftmaxHead(5, 4), *rows, l2=0.1, validation=(held, truth))
     near(result.search.log_losses[0], head.loss(held, truth), 5e-3)
+
+
+@pytest.mark.parametrize("name", ["l2", "l1"])
+@pytest.mark.parametrize("seed", range(3))
+def test_separable_wide_rows_do_not_lead_the_search_on_for_ever(name, seed):
+    target = torch.arange(60) % 3
+    features = torch.randn(60, 2000) + 0.15 * torch.randn(3, 2000)[target]
+    result = mh.fit(mh.SoftmaxHead(2000, 3), features, target, seed=seed, **{name: "auto"})
+    assert (result.converged, min(result.search.penalties) > 1e-10) == (True, True)

@@ -30,6 +30,7 @@ from manyheads.errors import DataWarning, InputError, warn
 _BLOCK_ENTRIES, _SAMPLE_ROWS, _SAMPLE_COLUMNS = 2**20, 5000, 1024
 _MIXER = np.int64(0x2545F4914F6CDD1D)
 _BY_CHANCE, _NO_CHANCE = 0.1, 2.0**-32  # a share of the repeats, and the chance that two rows are equal
+_OTHER_LABELS = 0.01  # the share of copies that may have another label
 _MOST_COPIES = 20  # of a text, an image or a vector. One that stands more often is a category, or means none.
 
 
@@ -126,26 +127,42 @@ class Repeats(NamedTuple):
     are_by_nature: bool = False  # so that they are no duplicates
 
 
-def equal_in_all_columns(columns: Iterable[np.ndarray], rows: int) -> Repeats | None:
-    """The keys of the rows, from those of each column's cells. None if no two rows are equal."""
-    keys, agreements = np.zeros(rows, dtype=np.int64), []
-    for count, cells in enumerate(columns, 1):
+class Agreement(NamedTuple):
+    """The chance that two rows are equal in one column."""
+
+    chance: float
+    is_measured: bool = False  # whether the column holds fractions
+
+    @classmethod
+    def of(cls, values: np.ndarray, is_measured: bool) -> "Agreement":
+        return cls(float(np.square(np.unique(values, return_counts=True)[1] / len(values)).sum()), is_measured)
+
+
+def equal_in_all_columns(columns: Iterable[tuple[np.ndarray, bool]], target: Tensor) -> Repeats | None:
+    """The keys of the rows, from those of each column's cells and whether it is measured. None if no two are equal."""
+    keys, agreements = np.zeros(len(target), dtype=np.int64), []
+    for count, (cells, is_measured) in enumerate(columns, 1):
         keys = keys * _MIXER + cells
-        agreements.append(_agreement(cells[:: 1 + rows // _SAMPLE_ROWS]))
-        if count.bit_count() == 1 and len(np.unique(keys)) == rows:  # most tables are settled by a few columns
+        agreements.append(Agreement.of(cells[:: 1 + len(keys) // _SAMPLE_ROWS], is_measured))
+        if count.bit_count() == 1 and len(np.unique(keys)) == len(keys):  # most tables are settled by a few columns
             return None
-    return _repeats(keys, lambda: agreements)
+    return _repeats(keys, lambda: agreements, target)
 
 
-def equal_rows(features: Matrix) -> Repeats | None:
-    def agreements() -> Sequence[float]:
+def equal_rows(features: Matrix, target: Tensor) -> Repeats | None:
+    def agreements() -> list[Agreement]:
         block = features.take(torch.arange(0, len(features), 1 + len(features) // _SAMPLE_ROWS))
         if features.sparse:
             filled = block.col_indices().unique(return_counts=True)[1].cpu().numpy() / len(block)
-            return (filled**2 + (1 - filled) ** 2).tolist()
-        return list(map(_agreement, block[:, :: 1 + features.width // _SAMPLE_COLUMNS].cpu().double().numpy().T))
+            return list(map(Agreement, filled**2 + (1 - filled) ** 2))
+        columns = block[:, :: 1 + features.width // _SAMPLE_COLUMNS].cpu().double().numpy().T
+        return [Agreement.of(values, has_fractions(values)) for values in columns]
 
-    return _repeats(row_hashes(features), agreements)
+    return _repeats(row_hashes(features), agreements, target)
+
+
+def has_fractions(values: np.ndarray) -> bool:
+    return bool((values % 1 > 0).any())
 
 
 def sharing_content(cells: np.ndarray, is_filled: np.ndarray) -> Repeats:
@@ -179,15 +196,19 @@ def row_hashes(features: Matrix) -> np.ndarray:
     return hashes.numpy()
 
 
-def _repeats(keys: np.ndarray, agreements: Callable[[], Sequence[float]]) -> Repeats | None:
-    """Rows repeat by nature if their columns are so coarse that chance explains it. `agreements` gives the chance that
-    two rows agree in each column."""
-    if not (repeats := len(keys) - (different := len(np.unique(keys)))):
+def _repeats(keys: np.ndarray, agreements: Callable[[], list[Agreement]], target: Tensor) -> Repeats | None:
+    """Rows repeat by nature if their columns are so coarse that chance explains it."""
+    _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
+    if not (repeats := len(keys) - len(firsts)):
         return None
-    # Where most rows are repeats, columns such as a shop's id and its name need not be independent.
-    least = _NO_CHANCE if repeats > different else _BY_CHANCE * repeats / math.comb(len(keys), 2)
-    return Repeats(keys, math.prod(agreements()) >= least)
-
-
-def _agreement(values: np.ndarray) -> float:
-    return float(np.square(np.unique(values, return_counts=True)[1] / len(values)).sum())
+    columns, least = agreements(), _BY_CHANCE * repeats / math.comb(len(keys), 2)
+    chance = math.prod(column.chance for column in columns)
+    if repeats <= len(firsts):
+        return Repeats(keys, chance >= least)
+    # Where most rows are repeats, columns such as a shop's id and its name need not be independent. Measurements are,
+    # and copies of them also share their label.
+    differing = (target != target[firsts[places]]).reshape(len(keys), -1).any(1).sum()
+    are_copies = (
+        differing <= _OTHER_LABELS * repeats and math.prod(one.chance for one in columns if one.is_measured) < least
+    )
+    return Repeats(keys, chance >= _NO_CHANCE and not are_copies)

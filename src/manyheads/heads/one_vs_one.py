@@ -165,6 +165,7 @@ class OneVsOneHead(MultiClassHead):
 def couple(log_odds: Tensor, pairs: Tensor, num_classes: int) -> Tensor:
     """Log-probabilities (..., K) from the log-odds (..., M) that the first class of each pair beats the second.
 
+    This is method 2 of Wu, Lin and Weng (2004).
     With r[a, b] = P(a | a or b), p minimises Σ (r[b, a]·p[a] − r[a, b]·p[b])² = 2·pᵀQp subject to Σ p = 1.
     At the minimum Qp is constant, so p is the solution of (Q + 11ᵀ)p = 1, normalised.
     """

@@ -65,7 +65,7 @@ def use_bounded_loss(model: LanguageModel, memory_budget: int | None = None) -> 
 
 
 def use_own_loss(model: LanguageModel) -> LanguageModel:
-    """Undo `use_bounded_loss`, in place, so that a call with `labels` returns the logits again.
+    """Undo `use_bounded_loss` on the `model`, in place, so that a call with `labels` returns the logits again.
 
     Example:
         >>> from transformers import GPT2Config, GPT2LMHeadModel

@@ -24,6 +24,8 @@ class Effect(NamedTuple):
     shares: np.ndarray  # (n, scores)
     frequency: np.ndarray | None = None  # (n,), of the categories or words in training
     is_skewed: bool = False
+    unit: str = ""
+    of_missing: np.ndarray | None = None  # (scores,), where a missing number has a feature of its own
 
 
 class Explainer:
@@ -82,13 +84,19 @@ class Explainer:
         if first.kind in ("categories", "words"):
             is_words = first.kind == "words"
             values = first.words if is_words else [value or "(missing)" for value in first.values]
-            shares = weight.T[: len(values)] - (0 if is_words else centre)
+            own = weight.T[: len(values)] - (0 if is_words else centre)
             frequency = self._profile[span].mean[: len(values)] if self._profile else np.ones(len(values))
-            return Effect(first.kind, values, shares.numpy(), frequency)
+            return Effect(first.kind, values, own.numpy(), frequency)
         values = _usual_values(terms)
-        features = replace(schema, columns=[replace(first, between=None), *terms[1:]]).encode_numbers(values)
-        shares = as_dense(features.table).double() @ weight.T - centre
-        return Effect(first.kind, values, shares.numpy(), is_skewed=any(term.kind == "logarithm" for term in terms))
+        features = replace(schema, columns=[replace(first, between=None), *terms[1:]]).encode_numbers(
+            np.append(values, np.nan)
+        )
+        shares = (as_dense(features.table).double() @ weight.T - centre).numpy()
+        unit = "days" if first.between else "seconds" if first.kind == "duration" else first.unit or ""
+        is_skewed = any(term.kind == "logarithm" for term in terms)
+        return Effect(
+            first.kind, values, shares[:-1], None, is_skewed, unit, shares[-1] if first.marks_missing else None
+        )
 
     def _explained_weight(self) -> Tensor:
         head, positive = self._model.head, self._model.positive_index

@@ -69,7 +69,8 @@ def read_files(settings: FileSettings, multilabel: bool) -> Read:
         features = _matrices(files)
     splits = {split: _split(features[split], own, classes) for split, own in files.items()}
     if splits["train"].times is None:
-        repeats = table.duplicates() if table else [equal_rows(splits["train"].features)]
+        target = splits["train"].target
+        repeats = table.duplicates(target) if table else [equal_rows(splits["train"].features, target)]
         splits["train"] = _with_repeats_settled(splits["train"], list(filter(None, repeats)), notes)
 
     first, *others = (Path(name).name for name in given["train"])

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from torch import Tensor
 
 from manyheads._utils.keys import names_in
 from manyheads._utils.matrix import Matrix
 from manyheads.data.rows import Rows, times_of
-from manyheads.data.splits import Repeats, equal_in_all_columns, row_hashes, sharing_content
+from manyheads.data.splits import Repeats, equal_in_all_columns, has_fractions, row_hashes, sharing_content
 from manyheads.errors import DataWarning, InputError, listed, warn
 from manyheads.io.dialect import parse_tables
 from manyheads.io.layout import Layout
@@ -77,15 +78,22 @@ class TrainingTable:
         if self.time:
             self._warn_of_earlier_rows(max(rows.times.max() for rows in files["train"] if rows.times is not None))
 
-    def duplicates(self) -> list[Repeats | None]:
+    def duplicates(self, target: Tensor) -> list[Repeats | None]:
         """Keys that rows share if they are equal in all that is used, or in one text, image or vector."""
         table, content = self.tables["train"], (Reading.TEXT, Reading.IMAGE, Reading.VECTOR)
         used = {name: reading for name, reading in self._readings.items() if not reading.is_left_out}
         places = dict(zip(used, table.find(list(used)), strict=True))
         shared = {name: _keys(table.column(places[name]), used[name]) for name in used if used[name] in content}
-        keys = (shared[name] if name in shared else _keys(table.column(places[name]), used[name]) for name in used)
+
+        def keys_of(name: str) -> tuple[np.ndarray, bool]:
+            column = table.column(places[name])
+            is_measured = bool(
+                column.quantities and column.quantities.kind == "number" and has_fractions(column.quantities.values)
+            )
+            return shared[name] if name in shared else _keys(column, used[name]), is_measured
+
         sharing = [sharing_content(own, is_filled(table.column(places[name]))) for name, own in shared.items()]
-        return [equal_in_all_columns(keys, len(table)), *sharing]
+        return [equal_in_all_columns(map(keys_of, used), target), *sharing]
 
     def image_checksums(self) -> dict[str, str]:
         names = [name for name, reading in self._readings.items() if reading is Reading.IMAGE]
@@ -101,7 +109,9 @@ class TrainingTable:
             readings[column.name] = reading = reading_of(column, self._asked[column.name])
             terms += (own := terms_of(column, reading, encoder_for))
             outcomes[column.name] = outcome_of(column, reading, own)
-        terms += durations_between(training_rows.columns([term.name for term in terms if term.kind == "date"]))
+        terms += durations_between(
+            training_rows.columns([term.name for term in terms if term.kind == "date"]), set(outcomes)
+        )
         terms.sort(key=lambda term: isinstance(term, Vector | Words))
         key = self._settings.key
         if not terms:

@@ -35,7 +35,7 @@ _OUTCOMES = ["Found", "Missed", "False\nalarms", "Rightly\nabsent"]
 REGIONS_SIZE = (5.2, 5.0)
 _NOBODY = "#4a545e"
 EFFECT_SIZE = (4.4, 3.2)
-_MOST_CLASSES, _MOST_BARS = 5, 12
+_MOST_CLASSES, _MOST_BARS, _MOST_DOTS = 5, 12, 12
 _LOG_RANGE = 50  # of a skewed column, above which it gets a logarithmic axis
 
 
@@ -216,7 +216,7 @@ def draw_effect(axes: Axes, column: str, effect: Effect, classes: list[str]) -> 
     label = f"Change in the log-odds of {short(classes[0], 18)}" if len(classes) == 1 else "Change in the logit"
     if effect.frequency is None:
         marks = _draw_curves(axes, effect, shown)
-        axes.set(xlabel=short(column, 50), ylabel=label)
+        axes.set(xlabel=short(column, 50) + (f" ({effect.unit})" if effect.unit else ""), ylabel=label)
     else:
         marks = _draw_bars(axes, effect, effect.frequency, shown)
         axes.set(xlabel=label, ylabel=short(column, 36))
@@ -225,7 +225,7 @@ def draw_effect(axes: Axes, column: str, effect: Effect, classes: list[str]) -> 
 
 
 def _draw_curves(axes: Axes, effect: Effect, shown: np.ndarray) -> list[Any]:
-    values = effect.values
+    values = effect.values * (100 if effect.unit == "%" else 1)
     if effect.kind == "date":
         values = (values * 86_400).astype("datetime64[s]")
         axes.xaxis.set_major_locator(locator := dates.AutoDateLocator(maxticks=7))
@@ -235,6 +235,12 @@ def _draw_curves(axes: Axes, effect: Effect, shown: np.ndarray) -> list[Any]:
         plain_log_ticks(axes.xaxis, "{:,g}")
     lines = [axes.plot(values, effect.shares[:, index], color=PALETTE[place])[0] for place, index in enumerate(shown)]
     axes.axhline(0, color=FAINT, zorder=0)
+    for line, index in zip(lines, shown, strict=True):
+        line.set_marker("o" if len(values) <= _MOST_DOTS else "")
+        if effect.of_missing is not None:
+            axes.axhline(effect.of_missing[index], color=line.get_color(), linestyle=":")
+    if effect.of_missing is not None:
+        axes.set_title("Dotted: where it is missing", loc="right", fontsize=8)
     return lines
 
 

@@ -65,9 +65,12 @@ class Categories:
         return Encoded(one_hot(places, self.width), findings)
 
     def places_of_spellings(self) -> dict[str, int]:
-        """What `encode` makes of the categories and of the words for missing, in their usual letter cases."""
+        """What `encode` makes of the categories and of the words for missing, as they are usually spelled."""
         cases = (str, str.lower, str.upper, str.title, str.capitalize)
-        cells = list({case(value): None for value in (*self.values, *MISSING, "NaN") for case in cases})
+        cased = dict.fromkeys(case(value) for value in (*self.values, *MISSING, "NaN") for case in cases)
+        cells = list(
+            dict.fromkeys(form.format(value) for value in cased for form in ("{}", " {}", "{} ", " {} ", "{}.0"))
+        )
         found = self.encode(Column(Source("the spellings"), self.name, pa.array(cells), np.arange(len(cells)))).features
         return {cells[row]: int(place) for row, place in zip(*found.nonzero(), strict=True)}
 

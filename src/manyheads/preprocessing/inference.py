@@ -15,7 +15,7 @@ from manyheads.io.table import Column, Quantities, is_text, matches, spellings
 from manyheads.preprocessing.categories import Categories, Codes
 from manyheads.preprocessing.content import Embedded, Vector, Words, holds_images, names_images, vector_width, words_in
 from manyheads.preprocessing.quantities import Number, is_constant
-from manyheads.preprocessing.terms import Term
+from manyheads.preprocessing.terms import Term, unused_name
 
 EncoderFor = Callable[[str], Any]  # the pretrained encoder of "text" or of "image", or None
 
@@ -85,7 +85,7 @@ def terms_of(column: Column, reading: Reading, encoder_for: EncoderFor) -> list[
     return [term for term in terms if term.width]
 
 
-def durations_between(dates: list[Column]) -> list[Number]:
+def durations_between(dates: list[Column], taken: set[str]) -> list[Number]:
     """A trip's length is lost in the spread of its start and its end, so it is offered too."""
     durations = []
     for first, second in combinations(dates[:_MOST_PAIRED_DATES], 2):
@@ -94,7 +94,8 @@ def durations_between(dates: list[Column]) -> list[Number]:
         days = second.quantities.values - first.quantities.values
         if len(np.unique(days[~np.isnan(days)].round(_DAY_DIGITS))) > 1:
             number = Number.learn(
-                f"{second.name} − {first.name}", Quantities("duration", days, np.zeros(0, dtype=bool))
+                unused_name(f"{second.name} − {first.name}", taken),
+                Quantities("duration", days, np.zeros(0, dtype=bool)),
             )
             durations.append(replace(number, between=[second.name, first.name]))
     return durations

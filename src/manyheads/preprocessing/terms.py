@@ -147,6 +147,11 @@ class Encoded(NamedTuple):
     findings: list[Finding]
 
 
+def unused_name(name: str, taken: set[str]) -> str:
+    """For a derived term, which must not pass for a column."""
+    return unused_name(f"{name} (derived)", taken) if name in taken else name
+
+
 def all_missing(column: Column, missing: np.ndarray, is_usual: bool) -> Finding:
     is_odd = missing.all() and not (is_usual and len(column) < _FEWEST_ROWS_TO_MISS)
     what = "is missing, and so is the whole column"

@@ -210,16 +210,19 @@ def _finish(request: Request, solutions: list[Solution]) -> list[Solution]:
 
 
 def _check_rounding(request: Request, solution: Solution) -> None:
-    """A column far from 0, such as one of timestamps, has terms that cancel against the bias. A row with an outlier
-    has large terms too, so the least of two rows counts."""
-    features, dtype = request.rows.features, request.head.weight.dtype
-    rows = as_dense(features.take(slice(2))).to(solution.weight)
-    sizes = (rows.square() @ solution.weight.square().T).amax(1).tolist()
-    if request.ranks.total(min(sizes, default=0) ** 0.5 * torch.finfo(dtype).eps / 2 > _LARGEST_ROUNDING):
-        column = max(request.ranks.gather((rows * solution.weight.abs().amax(0)).abs().argmax(1).tolist()))[0]
+    """A column far from 0, such as one of timestamps, has terms that cancel against the bias, and a weight may leave
+    the range of a half-precision type. A row with an outlier has large terms too, so the least of two rows counts."""
+    weight, dtype = solution.weight, request.head.weight.dtype
+    rows = as_dense(request.rows.features.take(slice(2))).to(weight)
+    errors = torch.maximum(
+        weight.abs() * (torch.finfo(dtype).eps / 2), (weight.to(dtype).to(weight.dtype) - weight).abs_()
+    )
+    sizes = (rows.square() @ errors.square().T).nan_to_num_(math.inf).amax(1).tolist()
+    if request.ranks.total(min(sizes, default=0) ** 0.5 > _LARGEST_ROUNDING):
+        column = max(request.ranks.gather((rows.abs() * errors.amax(0)).argmax(1).tolist()))[0]
         raise InputError(
-            f"column {column} lies so far from 0 that a head in {dtype} would lose its differences to rounding. "
-            "Subtract its mean, or make the head with dtype=torch.float64."
+            f"column {column} lies so far from 0, or has such a scale, that a head in {dtype} cannot hold its weight. "
+            "Standardise it, or make the head with dtype=torch.float64."
         )
 
 

@@ -23,7 +23,7 @@ from manyheads.solver.stopping import Goal, Outcome, Status, Watcher, centred_sl
 _FEWEST_ENTERING = 32  # weights of a score that may leave 0 in one step; otherwise as many as it has
 _SUFFICIENT_GAIN, _MOST_HALVINGS = 1e-3, 30
 _PATIENCE = 6  # steps that bring neither a gain nor a lower bound
-_MOST_FACES, _MOST_GRADIENTS = 4, 200  # in one step
+_MOST_FACES, _MOST_GRADIENTS = 8, 200  # in one step
 _RESIDUAL_SHARE = 0.1  # of the slopes, at which the model counts as minimised
 _KEPT_SHARE = 1 / 4  # of the budget
 # In multiplications: the small operations of one conjugate gradient, and an entry that is read for few scores.
@@ -43,20 +43,22 @@ class OrthantNewton:
         """As `Minimiser.run`."""
         objective, goal = self._objective, self._goal
         point, self._iteration = objective.evaluate_finite(start, most), iteration
+        is_trivial = bool(objective.free.sum() <= objective.loss.coupled)  # since there is only one class
         least_bound, idle_steps, predicted = math.inf, 0, math.inf
         while True:
             value = float(point.value.sum())
             bound = math.inf if 0.01 * value < predicted < math.inf else gap_bound(objective, point)
-            gap = min(bound, 3 * predicted) / value if value else 0.0
+            gap = min(bound, 3 * abs(predicted)) / value if value else 0.0
             watch(iteration, value, gap)
             status: Status | None = None
-            if bound <= goal.tol * value or (gap <= goal.tol and not goal.needs_proof):
+            if bound <= goal.tol * value or (gap <= goal.tol and not goal.needs_proof) or is_trivial:
                 status = "converged"
             elif iteration >= goal.max_iterations:
                 status = "out of iterations"
             elif idle_steps >= _PATIENCE and objective.dtype == torch.float64:
                 status = "stalled"
             if status:
+                gap = gap if status == "converged" else gap_bound(objective, point) / value
                 return Outcome(point.at, value, gap, status, iteration)
             if idle_steps >= _PATIENCE:
                 objective.use_float64()
@@ -87,7 +89,7 @@ class OrthantNewton:
             trial = objective.evaluate(point.at + move * torch.from_numpy(length[:, None]).to(move))
             allowed = point.value * (1 + objective.rounding) - _SUFFICIENT_GAIN * length * predicted
             if (is_accepted := trial.value <= allowed).all():
-                self._damping = (self._damping / length**2 / 4).clip(1e-8, 1e12)
+                self._damping = (self._damping / (length * model.length) ** 2 / 4).clip(1e-8, 1e12)
                 return trial, float(predicted.sum())
             length[~is_accepted] /= 2
         return point, math.inf
@@ -109,7 +111,7 @@ class OrthantNewton:
         draws = max(_FEWEST_DRAWS, _DRAWS_PER_WEIGHT * size)
         may_sample = objective.groups == 1 and self._iteration < _SAMPLED_STEPS
         draws = draws if may_sample and 2 * draws < objective.rows else objective.rows
-        forming = objective.groups * (size + _ROW_COST) ** 2 * (draws + 8 * size) * objective.dtype.itemsize / 2
+        forming = objective.groups * (size + _ROW_COST) ** 2 * (draws + 8 * size) * objective.dtype.itemsize / 4
         if forming <= self._products * product and 4 * 8 * objective.groups * size**2 <= objective.budget:
             return _FormedModel(objective, columns, at, draws)
         return _ImplicitModel(objective, columns, at)
@@ -137,13 +139,14 @@ class _Model:
         objective, dtype = self._objective, self.diagonal.dtype
         slopes = self._centred(gradient.to(dtype)).add_(signs, alpha=objective.l1)
         at, slopes, signs, is_free = map(self._flat, (self._at.to(dtype), slopes * is_free, signs, is_free))
-        is_free = is_free & (self.diagonal > 0)
+        is_constant, is_free = (self.diagonal <= 0) & (signs != 0), is_free & (self.diagonal > 0)
         decrement = (slopes.square() / self.diagonal).where(is_free, 0).sum(1, keepdim=True)
         share = (decrement * torch.from_numpy(damping[:, None]).to(at)).sqrt_().mul_(0.1)
         self._ridge = share * self.diagonal
 
-        step, residual, gain = torch.zeros_like(at), slopes, torch.zeros_like(decrement)
-        for _ in range(_MOST_FACES):
+        step, residual, gain = -at * is_constant, slopes, torch.zeros_like(decrement)
+        self.length = np.ones(len(at))  # to which the first direction was cut
+        for face in range(_MOST_FACES):
             direction = self._solve(-residual * is_free, is_free)
             crosses = bool(((at + step + direction) * signs < 0).any())
             for _ in range(_MOST_HALVINGS):
@@ -153,6 +156,7 @@ class _Model:
                 if not crosses or not (is_worse := gained < gain * 0.999).any():
                     break
                 direction = direction.where(~is_worse, direction / 3)
+                self.length /= 1 + 2 * on_host(is_worse[:, 0]) * (face == 0)
             step, residual, gain = tried, after, gained
             if not crosses:
                 break

@@ -30,8 +30,9 @@ class Progress(NamedTuple):
     gap: float  # the estimated distance to the optimum, relative to the objective
 
     def __str__(self) -> str:
+        penalty = f" with l2={self.l2:.2g}" if self.l2 else ""
         share = abs(math.log10(min(1, max(self.gap, 1e-4)))) / 4
-        return f"Fitting with l2={self.l2:.2g}: about {share:.0%} of the way"
+        return f"Fitting{penalty}: about {share:.0%} of the way"
 
 
 Reporter = Callable[[Progress], None]

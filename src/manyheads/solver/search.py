@@ -28,6 +28,8 @@ from manyheads.solver.request import Request
 from manyheads.solver.stopping import Goal, centred_slopes
 
 _STEPS, _MOST_STEPS = {"l2": 10, "l1": math.sqrt(10)}, 40
+# Times a column's scale, over the rows. Below it, separable rows would gain a little at each step for ever.
+_LEAST_USUAL = {"l2": 3e-4, "l1": 1e-2}
 _TRIAL_TOL = 1e-3  # enough to rank penalties that are half a decade apart
 _PATIENCE = 2  # steps with a level loss
 # Shares of the least loss: one that counts as a gain, one that shows overfitting, and one that nothing will make good.
@@ -172,10 +174,13 @@ class _PenaltySearch:
         else:
             value = self._share * (self._whole.reader.spread or 1.0)
             plateau_end = self._share * self._small_variance / self._step
-        level_steps = 0
+        scale = self._small_variance if self._name == "l2" else math.sqrt(self._small_variance)
+        level_steps, least_usual = 0, _LEAST_USUAL[self._name] * scale / self._whole.rows
         for _ in range(_MOST_STEPS):
             least = self._least
             (solution, *_), losses = self.judge(self._penalty(value))
+            if value < least_usual and not self._is_clear_gain(losses.mean, least) and not self._holds_back(solution):
+                return
             if self._is_gain(losses.mean, least):
                 level_steps = 0
             elif losses.mean > (1 + _STEEP_RISE) * least and value <= plateau_end:
@@ -235,6 +240,9 @@ class _PenaltySearch:
     def _has_turned(self, loss: float) -> bool:
         """Whether it has clearly fallen, and then clearly risen."""
         return self._least < min(loss / (1 + _CLEAR_RISE), (1 - _CLEAR_GAIN) * next(iter(self._losses.values())))
+
+    def _is_clear_gain(self, loss: float, least: float) -> bool:
+        return loss < least - _CLEAR_RISE * next(iter(self._losses.values()))
 
     def _is_gain(self, loss: float, least: float) -> bool:
         return loss < least - max(_GAIN * loss, _LEAST_GAIN * next(iter(self._losses.values())))

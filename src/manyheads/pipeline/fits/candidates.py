@@ -147,7 +147,10 @@ def _with_derived_terms(
         chosen = selection.with_block(chosen, CODES, codes, _FIRST_VARIANCE[CODES], is_optional=True)
     if settings.pairs and len(sources) > 1:
         # Each fold picks its own pairs, so that the rows which judge them had no say.
-        is_auto, screen = settings.pairs == "auto", PairScreen(sources, values[is_training], _importance(chosen))
+        is_auto, screen = (
+            settings.pairs == "auto",
+            PairScreen(sources, values[is_training], _importance(chosen), {term.name for term in schema.columns}),
+        )
         most = _USUAL_PAIRS if settings.pairs == "auto" else settings.pairs
         excesses = [screen.excess(residuals[is_training]) for residuals in selection.residuals(chosen)]
         of_folds = [screen.best(excess, most, room, is_auto) for excess in excesses]
@@ -168,8 +171,9 @@ def _terms_by_block(schema: Schema, parts_codes: bool) -> dict[str, list[Term]]:
 def _importance(candidate: Candidate) -> dict[str, float]:
     """Roughly, by the size of each column's weights."""
     sizes: dict[str, float] = {}
-    for name, block in candidate.blocks.items():
-        squares = candidate.weights[0][name].square().sum(0).cpu().numpy()
+    for name, weight in candidate.weights[0].items():
+        block = candidate.blocks[name]
+        squares = weight.square().sum(0).cpu().numpy()
         starts = np.cumsum([0, *(term.width for term in block.terms[:-1])])
         for term, size in zip(block.terms, np.add.reduceat(squares, starts).tolist(), strict=True):
             sizes[term.name] = sizes.get(term.name, 0) + size

@@ -17,6 +17,7 @@ from manyheads._utils.products import product
 from manyheads.preprocessing.categories import Categories
 from manyheads.preprocessing.curves import Curve, Levels, Logarithm, Pair, Ramps, count_levels, knots_of
 from manyheads.preprocessing.quantities import Number
+from manyheads.preprocessing.terms import unused_name
 
 _FEWEST_KNOTS, _MOST_KNOTS, _ROWS_PER_KNOT = 12, 24, 50
 _MOST_PAIRED, _TESTED_LEVELS = 40, 6  # the columns that may be in a pair, and the levels of each in the test
@@ -52,7 +53,11 @@ def curves_for(sources: Sequence[Source], values: Tensor, residuals: Tensor, roo
 class PairScreen:
     """The coarse levels of some columns, and the score test of each two's products."""
 
-    def __init__(self, sources: Sequence[Source], values: Tensor, importance: dict[str, float]) -> None:
+    def __init__(
+        self, sources: Sequence[Source], values: Tensor, importance: dict[str, float], taken: set[str]
+    ) -> None:
+        """The names of all columns are `taken`."""
+        self._taken = taken
         self._sources, self._sample = sources, values[:: 1 + len(values) // _SAMPLE_ROWS]
         ranked = sorted(range(len(sources)), key=lambda place: -importance[sources[place].name])[:_MOST_PAIRED]
         self._columns = {
@@ -86,7 +91,13 @@ class PairScreen:
             scale = round(math.sqrt(max(own, 1) / max(ranked[0][0], 1)), 3)
             levels = self._fine_levels(between, side)
             means = Ramps(self._sources, list(zip(between, levels, strict=True)))(self._sample).mean(0)
-            pair = Pair(" × ".join(between), between, levels, means.double().round(decimals=4).tolist(), scale)
+            pair = Pair(
+                unused_name(" × ".join(between), self._taken),
+                between,
+                levels,
+                means.double().round(decimals=4).tolist(),
+                scale,
+            )
             room -= pair.width
             if room >= 0 and (own > _LEAST_EXCESS or not must_beat_chance):
                 pairs.append(pair)

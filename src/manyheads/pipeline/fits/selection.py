@@ -62,9 +62,13 @@ class Selection:
     def with_block(self, before: Candidate, name: str, block: Block, variance: float, is_optional: bool) -> Candidate:
         """The walk starts where the penalty expects so much `variance` of each weight."""
         if not self._walks:
-            is_alike = len(block.features) == 1  # or else no one search can serve all folds
-            added = self._judged(before.blocks | {name: block}, before, self._penalties if is_alike else None)
-            return before if is_optional and not added.losses.are_better(before.losses) else added
+            added = self._judged(before.blocks | {name: block}, before)
+            if is_optional and not (added.losses.mean < _needed(before) and added.losses.are_better(before.losses)):
+                return before
+            is_searched = self._penalties != before.penalty._asdict() and all(
+                len(one.features) == 1 for one in added.blocks.values()
+            )
+            return self._judged(added.blocks, None, self._penalties) if is_searched else added
         block = block._replace(scale=math.sqrt(variance * before.penalty.l2 * len(self._target)))
         tried = self._walk(self._judged(before.blocks | {name: block}, before), name, before.losses.mean)
         if is_optional and min(one.losses.mean for one in tried) > _needed(before):
