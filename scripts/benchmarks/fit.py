@@ -2,7 +2,7 @@
 
 MANYHEADS_DATA=FOLDER python scripts/benchmarks/fit.py [PART ...] [--plot FILE]
 
-A part is one of: a problem's name, path, votes, scale. All run by default.
+A part is one of: a problem's name, loop, path, votes, scale. All run by default.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import warnings
 
 import numpy as np
 import torch
-from fit_peers import GOAL, path_seconds, seconds_of, settings, trials
+from fit_peers import CORES, GOAL, estimator, path_seconds, seconds_of, settings, trials
 from fit_problems import PROBLEMS, SHAPES, embeddings
 from matplotlib.figure import Figure
 from measure import in_fresh_process, least_seconds, measured, print_row, timed
@@ -31,11 +31,12 @@ SETTLING_SECONDS = 0.05  # for the other side's idle threads to stop spinning
 def race(name):
     """The two sides take turns, so that a slow spell of the machine falls on both. Each one's least time counts."""
     problem = PROBLEMS[name]
+    torch.set_num_threads(CORES)  # which Snap ML changes for the whole process
     features, target, head = problem.features, problem.target, problem.head()
     tight = mh.fit(problem.head(), features.astype(float), target, l2=problem.l2, tol=1e-7)
     optimum = problem.objective(tight.weight, tight.bias)
-    estimator = HeadClassifier(problem.method, C=problem.c)
-    sides = (lambda: mh.fit(head, features, target, l2=problem.l2), lambda: estimator.fit(features, target))
+    classifier = HeadClassifier(problem.method, C=problem.c)
+    sides = (lambda: mh.fit(head, features, target, l2=problem.l2), lambda: classifier.fit(features, target))
     result, ours = sides[0](), [[timed(side, 0.1)] for side in sides]
 
     reached = trials(problem, optimum)
@@ -43,6 +44,7 @@ def race(name):
     for _ in range(min(MOST_ROUNDS, 1 + int(ROUNDS_SECONDS / sum(best.values())))):
         for side, times in zip(sides, ours, strict=True):
             time.sleep(SETTLING_SECONDS)
+            torch.set_num_threads(CORES)
             times.append(timed(side, max(0.1, min(best.values()) / 5)))
         for trial in best if sum(best.values()) < ROUNDS_SECONDS else ():
             best[trial] = min(best[trial], seconds_of(problem, trial.setting, trial.tol, 0.1)[0])
@@ -82,6 +84,22 @@ def plot(ratios, file):
         axes.minorticks_off()
         axes.invert_yaxis()
         figure.savefig(file, dpi=110)
+
+
+def loop():
+    """500 small fits, each of a bootstrap sample and with a new head. The peer is at its best for the whole."""
+    problem, rng = PROBLEMS["cancer"], np.random.default_rng(0)
+    tight = mh.fit(problem.head(), problem.features.astype(float), problem.target, l2=problem.l2, tol=1e-7)
+    best = trials(problem, problem.objective(tight.weight, tight.bias))[0]
+    samples = [(problem.features[rows], problem.target[rows]) for rows in rng.integers(569, size=(500, 569))]
+    sides = (
+        lambda rows: mh.fit(problem.head(), *rows, l2=problem.l2),
+        lambda rows: HeadClassifier().fit(*rows),
+        lambda rows: estimator(problem, best.setting, best.tol).fit(*rows),
+    )
+    ours, ours_as_estimator, peer = (least_seconds(lambda side=side: list(map(side, samples)), 2) for side in sides)
+    ratios = (f"**{peer / ours:.1f}**", f"{peer / ours_as_estimator:.1f}")
+    print_row("500 bootstraps of cancer", milliseconds(ours), "", "", milliseconds(peer), str(best.setting), *ratios)
 
 
 def path():
@@ -143,7 +161,7 @@ def scale():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=[*PROBLEMS, "path", "votes", "scale"])
+    parser.add_argument("parts", nargs="*", default=[*PROBLEMS, "loop", "path", "votes", "scale"])
     parser.add_argument("--plot")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", module="sklearn")
@@ -153,6 +171,6 @@ if __name__ == "__main__":
         plot(ratios, options.plot)
     for name in options.parts:
         if name not in PROBLEMS:
-            {"path": path, "votes": votes, "scale": scale}[name]()
+            {"loop": loop, "path": path, "votes": votes, "scale": scale}[name]()
     if SHAPES.keys() <= ratios.keys():
         print(f"\nGeometric mean over the shapes: {statistics.geometric_mean(map(ratios.get, SHAPES)):.1f}")

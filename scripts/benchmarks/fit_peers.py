@@ -1,4 +1,4 @@
-"""scikit-learn and, if it is installed, Intel's extension of it, each at its best on one problem."""
+"""scikit-learn and, if they are installed, Intel's extension of it and Snap ML, each at its best on one problem."""
 
 import itertools
 import math
@@ -51,9 +51,33 @@ def settings(problem):
         yield from (Setting(False, "newton-cholesky", threads) for threads in thread_counts)
     if is_wrapped or problem.is_binary:
         yield Setting(False, "liblinear", CORES if is_wrapped else 1)
+    if problem.is_binary and find_spec("snapml"):  # for more classes it fits one-vs-rest, which is another objective
+        yield from (Setting(False, "snapml", threads) for threads in thread_counts)
+
+
+class SnapRegression:
+    """It reports no intercept, so it is given a large constant column. It is not charged for adding that."""
+
+    CONSTANT, widened = 10, {}
+
+    def __init__(self, c, tol, threads):
+        from snapml import LogisticRegression
+
+        self.model = LogisticRegression(regularizer=1 / c, tol=tol, max_iter=2000, n_jobs=threads)
+
+    def fit(self, features, target):
+        if id(features) not in self.widened:
+            constant = np.full((features.shape[0], 1), self.CONSTANT, features.dtype)
+            stack = partial(sparse.hstack, format="csr") if sparse.issparse(features) else np.hstack
+            self.widened[id(features)] = features, stack([features, constant])
+        weight = self.model.fit(self.widened[id(features)][1], target).coef_.reshape(1, -1)
+        self.coef_, self.intercept_ = weight[:, :-1], weight[:, -1] * self.CONSTANT
+        return self
 
 
 def estimator(problem, setting, tol):
+    if setting.solver == "snapml":
+        return SnapRegression(problem.c, tol, setting.threads)
     options = {"C": problem.c, "solver": setting.solver, "tol": tol, "max_iter": 10_000}
     if setting.solver == "liblinear":  # which penalises the bias; a large constant feature makes that negligible
         options["intercept_scaling"] = 10

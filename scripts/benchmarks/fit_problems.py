@@ -94,6 +94,7 @@ OTHER_HEADS = {
 }
 OTHER_ARRAYS = {
     "wide": Problem("wide", "softmax", 1),
+    "wide-binary": Problem("wide-binary", "softmax", 1),
     "adult-by-column": Problem("adult by column", "softmax", 1),
     "adult-float64": Problem("adult float64", "softmax", 1),
     "banking77-float64": Problem("banking77 float64", "softmax", 100),

@@ -11,7 +11,7 @@ import warnings
 from importlib.util import find_spec
 
 import numpy as np
-from fit_problems import PROBLEMS, Problem
+from fit_problems import PROBLEMS
 from measure import print_row, timed
 from scipy import sparse
 from sklearn.linear_model import LogisticRegression
@@ -19,9 +19,8 @@ from sklearn.linear_model import LogisticRegression
 import manyheads as mh
 
 GOAL, SHARE_OF_LARGEST = 1e-4, 0.01
-PATIENCE = 60  # seconds for one peer to find its tolerance
-ONE_SCORE = {name: PROBLEMS[name] for name in ("cancer", "adult", "goemotions-binary", "reuters-binary")}
-ONE_SCORE["wide-binary"] = Problem("wide-binary", "softmax", 1)
+PATIENCE = 40  # seconds for one peer to find its tolerance
+ONE_SCORE = {name: PROBLEMS[name] for name in ("cancer", "adult", "goemotions-binary", "reuters-binary", "wide-binary")}
 L1_PROBLEMS = ONE_SCORE | {name: PROBLEMS[name] for name in ("digits", "banking77")}
 
 
