@@ -63,10 +63,21 @@ def test_every_head_bends_and_comes_back_from_its_files(method, given, tmp_path)
 
 
 @pytest.mark.parametrize(("spread", "share"), [(1, 0.01), (2.5, 0.01), (2, 0.003)])
-def test_a_rare_tail_that_holds_the_label(spread, share):
-    amount = np.random.default_rng(0).lognormal(3, spread, 20_000)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rare_tail_that_holds_the_label(spread, share, seed):
+    amount = np.random.default_rng(seed).lognormal(3, spread, 20_000)
     frame = pd.DataFrame({"amount": amount, "y": amount > np.quantile(amount, 1 - share)})
-    assert mh.train(frame, "y").metrics["test"]["recall"] > 0.9
+    test = mh.train(frame, "y").metrics["test"]
+    assert min(test["recall"], test["precision"]) > 0.8
+    assert test["log_loss"] < test["baseline"]["log_loss"] / 10
+
+
+def test_a_training_row_is_predicted_as_it_was_fitted():
+    amount = np.random.default_rng(0).lognormal(3, 2, 20_000)
+    frame = pd.DataFrame({"amount": amount, "y": amount > np.quantile(amount, 0.997)})
+    model = mh.train(frame, "y", curves=False, test_fraction=0, calibrate=False).model
+    # At the optimum the bias has no slope, so the mean probability is the share of the class.
+    assert model.predict_proba(frame)[:, 1].mean() == pytest.approx(frame.y.mean(), rel=0.02)
 
 
 def test_a_ratio_of_skewed_amounts():

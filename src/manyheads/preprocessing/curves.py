@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from manyheads.preprocessing.categories import Categories
-from manyheads.preprocessing.quantities import Number
+from manyheads.preprocessing.quantities import Number, tame_range
 
 _FEWEST_IN_A_TAIL, _TAIL_STEP = 5, 2  # rows; each knot further out leaves so many times fewer beyond it
 _SKEWED = 1.2  # the mean over the median
@@ -69,9 +69,9 @@ class Logarithm:
     @classmethod
     def learn(cls, number: Number, values: np.ndarray) -> "Logarithm | None":
         positive = values[values > 0]
-        if number.kind == "date" or not len(positive) or (values < 0).any() or not number.reach:
+        if number.kind == "date" or not len(positive) or (values < 0).any() or not number.bounds:
             return None
-        bounds = float(np.quantile(positive, 0.001)) / 2, number.reach[1]
+        bounds = float(np.quantile(positive, 0.001)) / 2, tame_range(number.bounds)[1]
         if bounds[0] >= bounds[1] or positive.clip(*bounds).mean() < _SKEWED * np.median(positive):
             return None
         logs = np.log(values[~np.isnan(values)].clip(*bounds))
@@ -181,12 +181,11 @@ class NumericFeatures:
         self._curves = Ramps(sources, [(curve.name, curve.knots) for curve in curves]) if curves else None
         self._products = _Products(sources, pairs) if pairs else None
 
-    def __call__(self, values: Tensor, is_training: bool = False) -> Tensor:
+    def __call__(self, values: Tensor) -> Tensor:
         parts = []
         if self._count:
             own, (low, high) = values[:, : self._count], self._reach
-            held = own.clamp(*self._bounds)
-            held = held if is_training else torch.where((low <= own) & (own <= high), own, held)
+            held = torch.where((low <= own) & (own <= high), own, own.clamp(*self._bounds))
             parts.append(((held - self._mean) / self._scale).clamp(-_FARTHEST, _FARTHEST).masked_fill(own.isnan(), 0))
         if len(self._marked):
             parts.append(values.index_select(1, self._marked).isnan())

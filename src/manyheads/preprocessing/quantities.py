@@ -15,16 +15,18 @@ from manyheads.preprocessing.terms import Finding, Profile, all_missing, drift_o
 
 _FEWEST_STRAYS_TO_REFUSE, _FEWEST_MISSING_TO_MARK = 6, 10
 _ROUNDING = 1e-12  # of a value, within which another is the same
-# The usual range leaves out a few rows at each end. The bounds and the reach lie so many times its width outside it.
-_BOUNDS, _REACH = 0.5, 10
+# The usual range leaves out a few rows at each end. The bounds lie outside it by this share of its width, and a value is
+# wild if it lies outside those by so many times theirs.
+_BOUNDS, _WILD = 0.5, 4.75
 
 
 @dataclass(frozen=True)
 class Number:
     """Standardised, with the mean where it is missing. If that is common, a second feature says where.
 
-    A wild cell must decide nothing, so a value is held within `bounds`. But amounts grow, so after training one that is
-    within `reach` counts as it is. The defaults stand for what an earlier format did not keep.
+    A wild cell must decide nothing, so a value is held within `bounds`. But amounts grow, so one within `reach` counts
+    as it is. The reach ends at a bound beyond which training had a tail, since the fit has learnt that tail as it was
+    held. The defaults stand for what an earlier format did not keep.
     """
 
     has_telling_names: ClassVar[bool] = True
@@ -49,26 +51,26 @@ class Number:
         median = float(np.quantile(present, 0.5, method="lower"))
         # The median counts once, so that a column which is mostly one value keeps its others.
         varying = np.sort(present[np.abs(present - median) > _ROUNDING * abs(median)])
-        mean, scale, bounds, reach = median, 1.0, (median, median), (median, median)
+        mean, scale, bounds = median, 1.0, (median, median)
         if len(varying):
             spare = min(len(varying) // 10, 2 + len(varying) // 100)
             low, high = min(median, float(varying[spare])), max(median, float(varying[-1 - spare]))
-            bounds, reach = (
-                (low - margin * (high - low), high + margin * (high - low)) for margin in (_BOUNDS, _REACH)
-            )
+            bounds = low - _BOUNDS * (high - low), high + _BOUNDS * (high - low)
             held = (present.clip(*bounds) - median) / (high - low)  # in which unit squares cannot overflow
             mean, scale = median + (high - low) * float(held.mean()), (high - low) * float(held.std())
         marks_missing = len(values) - len(present) >= (_FEWEST_MISSING_TO_MARK if len(varying) else 1)
         seen = (float(present.min()), float(present.max()))
+        tame = tame_range(bounds)
+        kept = present[(tame[0] <= present) & (present <= tame[1])]
+        reach = (bounds[0] if kept.min() < bounds[0] else tame[0], bounds[1] if kept.max() > bounds[1] else tame[1])
         learnt = cls(name, kind, mean, scale, marks_missing, bounds, seen, bool(stray.any()), spelling, unit, True)
         return replace(learnt, reach=reach)
 
     @property
     def known_range(self) -> tuple[float, float]:
         """Beyond it, a value is worth a warning."""
-        (low, high), (least, largest) = (
-            ends or (-math.inf, math.inf) for ends in (self.reach or self.bounds, self.seen)
-        )
+        tame = tame_range(self.bounds) if self.bounds and self.reach else self.bounds
+        (low, high), (least, largest) = (ends or (-math.inf, math.inf) for ends in (tame, self.seen))
         return min(low, least), max(high, largest)
 
     @property
@@ -128,6 +130,12 @@ class Number:
                 f"{column.source.name}: the unit of column {column.name!r} is {unit or 'none'}, and in training it was "
                 f"{self.unit or 'none'}. Write it as in training."
             )
+
+
+def tame_range(bounds: tuple[float, float]) -> tuple[float, float]:
+    """Beyond it, a value is wild."""
+    low, high = bounds
+    return low - _WILD * (high - low), high + _WILD * (high - low)
 
 
 def is_constant(quantities: Quantities) -> bool:

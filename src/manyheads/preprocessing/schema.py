@@ -72,7 +72,7 @@ class TableEncoder:
 
     def encode(self, table: Table, dialect: Dialect, findings: Findings) -> Matrix:
         blocks: Iterator[tuple[slice, list[Any]]] = (
-            (run, [self._numeric_features(values, findings.is_training), *others])
+            (run, [self._numeric_features(values), *others])
             for run, values, others in self._read(table, dialect, findings)
         )
         if self._is_sparse and len(table):
@@ -145,11 +145,11 @@ class TableEncoder:
         own_cells = [(numbers[place], are_far[:, place]) for place in odd if not numbers[place].between]
         return [finding for number, is_far in own_cells for finding in number.findings(column(number.name), is_far)]
 
-    def _numeric_features(self, values: np.ndarray, is_training: bool) -> np.ndarray:
+    def _numeric_features(self, values: np.ndarray) -> np.ndarray:
         if not len(self.places[0]):
             return values[:, :0].astype(np.float32)
         blocks = torch.from_numpy(values).split(rows_within(_CELLS_IN_THE_CACHE, len(self.places[0])))
-        return torch.cat([self.numeric(block.contiguous(), is_training) for block in blocks]).numpy()
+        return torch.cat([self.numeric(block.contiguous()) for block in blocks]).numpy()
 
     def _in_their_places(self, parts: list[Any]) -> Any:
         parts = [
