@@ -22,11 +22,19 @@ TOLERANCE = 0.03  # of a share, or of a number that is above 1
 
 KEYS_INTRO = """# Config keys
 
-These are the keys of the command, as `--help` prints them, with their defaults. In Python they are keywords, without the
-prefix `data.`, and a group is a dict: `fit={"kind": "sgd", "patience": 3}`.
+These are the keys of the command, as `--help` prints them, with their defaults. In Python they are keywords, without
+the prefix `data.`, and a group is a dict: `fit={"kind": "sgd", "patience": 3}`.
 
-Paths, column names and prompts need no Hydra escaping. Under `-m`, a comma starts a sweep, unless it is inside brackets or
-inner quotes. `--cfg job` prints the config that a command line makes.
+Paths, column names and prompts need no Hydra escaping. Under `-m`, a comma starts a sweep, unless it is inside brackets
+or inner quotes. `--cfg job` prints the config that a command line makes.
+"""
+CHOICES_INTRO = """
+## Choices
+
+Their arguments are those of the class or function that each names, in the [API](api.md).
+
+| Choice | Its keys and their defaults |
+|---|---|
 """
 
 
@@ -34,10 +42,13 @@ def text_of(page):
     return page.read_text(encoding="utf-8")
 
 
+def fractions_in(text):
+    return [float(digits) / (100 if sign else 1) for digits, sign in FRACTION.findall(text)]
+
+
 def assert_alike(printed, shown):
     assert FRACTION.sub("#", printed).split() == FRACTION.sub("#", shown).split()
-    numbers = ([float(digits) / (100 if sign else 1) for digits, sign in FRACTION.findall(one)] for one in (printed, shown))
-    assert next(numbers) == pytest.approx(next(numbers), abs=TOLERANCE, rel=TOLERANCE)
+    assert fractions_in(printed) == pytest.approx(fractions_in(shown), abs=TOLERANCE, rel=TOLERANCE)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLE.search(text_of(page))], ids=lambda page: page.name)
@@ -79,26 +90,29 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_api_page_has_every_name():
-    assert {*mh.__all__} - {*re.findall(r"^::: manyheads\.(\w+)$", text_of(DOCS / "api.md"), re.MULTILINE)} == {"METHODS"}
+    shown = re.findall(r"^::: manyheads\.(\w+)$", text_of(DOCS / "api.md"), re.MULTILINE)
+    assert {*mh.__all__} - {*shown} == {"METHODS"}
+
+
+def keys_section(title, keys):
+    lines = (re.fullmatch(r"(\S+): (.*?)  # (.*)", line).groups() for line in described(keys).splitlines())
+    rows = "".join(f"| `{name}` | `{default}` | {about} |\n" for name, default, about in lines)
+    return f"\n## `{title}`\n\n| Key | Default | Meaning |\n|---|---|---|\n{rows}"
+
+
+def choice_row(file):
+    config, prefix = OmegaConf.to_container(OmegaConf.load(file)), file.parent.name
+    config, prefix = (config["network"], f"{prefix}.network") if config.get("network") else (config, prefix)
+    own = [f"`{prefix}.{name}={value}`" for name, value in config.items() if name not in ("_target_", "defaults")]
+    return f"| `{file.parent.name}={file.stem}` | {', '.join(own).replace('=None', '=null')} |\n"
 
 
 def keys_page():
-    sections = {f"`manyheads {name}`": keys for name, keys in COMMANDS.items()}
-    sections = {"`manyheads train`": COMMANDS["train"]} | {f"`{name}`": keys for name, (_, keys) in GROUPS.items()} | sections
-    page = KEYS_INTRO
-    for title, keys in sections.items():
-        lines = (re.fullmatch(r"(\S+): (.*?)  # (.*)", line).groups() for line in described(keys).splitlines())
-        rows = "".join(f"| `{name}` | `{default}` | {about} |\n" for name, default, about in lines)
-        page += f"\n## {title}\n\n| Key | Default | Meaning |\n|---|---|---|\n{rows}"
-    page += "\n## Choices\n\nTheir arguments are those of the class or function that each names, in the [API](api.md).\n"
-    page += "\n| Choice | Its keys and their defaults |\n|---|---|\n"
-    for file in sorted(one for group in ("data", "method", "backbone") for one in (ROOT / "conf" / group).glob("*.yaml")):
-        config, prefix = OmegaConf.to_container(OmegaConf.load(file)), file.parent.name
-        config, prefix = (config["network"], f"{prefix}.network") if config.get("network") else (config, prefix)
-        own = [f"`{prefix}.{name}={value}`" for name, value in config.items() if name not in ("_target_", "defaults")]
-        own = [one.replace("=None", "=null") for one in own]
-        page += f"| `{file.parent.name}={file.stem}` | {', '.join(own)} |\n"
-    return page
+    sections = {"manyheads train": COMMANDS["train"]} | {name: keys for name, (_, keys) in GROUPS.items()}
+    sections |= {f"manyheads {name}": keys for name, keys in COMMANDS.items()}
+    files = sorted(file for group in ("data", "method", "backbone") for file in (ROOT / "conf" / group).glob("*.yaml"))
+    tables = map(keys_section, sections, sections.values())
+    return "".join([KEYS_INTRO, *tables, CHOICES_INTRO, *map(choice_row, files)])
 
 
 def test_the_page_of_keys_is_made_from_the_settings():

@@ -23,7 +23,7 @@ WITH_EXAMPLES = [file for file in sorted((ROOT / "src").rglob("*.py")) if ">>>" 
 @pytest.mark.parametrize("thing", PUBLIC, ids=lambda thing: thing.__name__)
 def test_a_public_name_explains_its_arguments_and_has_an_example(thing):
     assert ">>>" in thing.__doc__
-    words = re.findall(r"\w+", thing.__doc__.partition("Example:")[0])
+    words = re.findall(r"\w+", thing.__doc__.partition("Examples:")[0])
     if inspect.isfunction(thing) and "all others" not in thing.__doc__:
         assert [name for name in inspect.signature(thing).parameters if name not in words] == []
 

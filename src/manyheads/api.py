@@ -94,7 +94,7 @@ class Run:
 
     If you set another threshold or calibration on its model, the metrics, the predictions and the report follow.
 
-    Example:
+    Examples:
         >>> run = mh.train(torch.eye(3).repeat(20, 1), target=["a", "b", "c"] * 20)
         >>> run.model.predict(torch.eye(3)).tolist(), run.metrics["test"]["accuracy"]
         (['a', 'b', 'c'], 1.0)
@@ -108,7 +108,7 @@ class Run:
     def model(self) -> Model:
         """The calibrated `Model`, which reads rows as they were given.
 
-        Example:
+        Examples:
             >>> mh.train(torch.eye(3).repeat(20, 1), target=[0, 1, 2] * 20).model.classes
             [0, 1, 2]
         """
@@ -118,7 +118,7 @@ class Run:
     def metrics(self) -> dict[str, Any]:
         """The content of metrics.json.
 
-        Example:
+        Examples:
             >>> mh.train(torch.eye(3).repeat(20, 1), target=[0, 1, 2] * 20).metrics["test"]["accuracy"]
             1.0
         """
@@ -129,7 +129,7 @@ class Run:
         """A DataFrame under the input's index, with each row that was scored by a fit that did not see it: its
         `split`, `label` and `prediction`, and `p_label`, the probability that was given to the label.
 
-        Example:
+        Examples:
             >>> run = mh.train(torch.eye(3).repeat(20, 1), target=[0, 1, 2] * 19 + [0, 1, 0], folds=5)
             >>> run.predictions.sort_values("p_label").index[:1].tolist()
             [59]
@@ -142,7 +142,7 @@ class Run:
     def save(self, folder: str | Path) -> None:
         """Write to a new `folder` what `train` writes to `out`.
 
-        Example:
+        Examples:
             >>> mh.train(torch.eye(3).repeat(20, 1), target=[0, 1, 2] * 20).save("three")
             >>> mh.load("three").classes
             [0, 1, 2]
@@ -204,7 +204,7 @@ def train(
     Returns:
         A `Run`. What its summary warns of is also raised as a warning.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> table = pd.DataFrame({"length": [1.0, 1.2, 4.9, 5.3] * 10, "kind": ["ant", "ant", "bee", "bee"] * 10})
         >>> mh.train(table, target="kind", seed=1).model.predict({"length": 5.0}).tolist()
@@ -283,7 +283,7 @@ def evaluate(
         The figures that a run has under `metrics["test"]`. Labels that the model never saw, and columns that have
         drifted from training, are named there and in a warning.
 
-    Example:
+    Examples:
         >>> model = mh.train(torch.eye(2).repeat(20, 1), target=["ham", "spam"] * 20).model
         >>> figures = mh.evaluate(model, torch.eye(2).repeat(2, 1), ["ham", "spam", "ham", "ham"])
         >>> figures["accuracy"], [round(end, 2) for end in figures["intervals"]["accuracy"]]

@@ -11,7 +11,7 @@ _COLLECTED: ContextVar[list[Warning] | None] = ContextVar("collected", default=N
 class InputError(ValueError):
     """Input that the user can mend. The message gives the offending value and the remedy.
 
-    Example:
+    Examples:
         >>> mh.SoftmaxHead(16, 5).predict_top_k(torch.randn(16), 9)
         Traceback (most recent call last):
         manyheads.errors.InputError: k is 9; give a number from 1 to 5.
@@ -21,7 +21,7 @@ class InputError(ValueError):
 class DataWarning(UserWarning):
     """The data is usable, but holds something that its owner should know of, such as a class with no rows.
 
-    Example:
+    Examples:
         >>> import warnings
         >>> with warnings.catch_warnings(action="ignore", category=mh.DataWarning):
         ...     result = mh.fit(mh.SoftmaxHead(4, 3), torch.randn(20, 4), torch.arange(20) % 2)
@@ -31,7 +31,7 @@ class DataWarning(UserWarning):
 class ConvergenceWarning(UserWarning):
     """An exact fit ended short of the optimum.
 
-    Example:
+    Examples:
         >>> import warnings
         >>> with warnings.catch_warnings(action="error", category=mh.ConvergenceWarning):
         ...     result = mh.fit(mh.SoftmaxHead(4, 2), torch.randn(20, 4), torch.arange(20) % 2)

@@ -49,7 +49,7 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
             numbers as small as float64 can resolve.
         device: Where the fit runs. The fitted head, `head_`, is on the CPU.
 
-    Example:
+    Examples:
         >>> from manyheads.estimator import HeadClassifier
         >>> HeadClassifier(C=10).fit([[0.0], [1.0]], ["cat", "dog"]).predict([[0.9]]).tolist()
         ['dog']
@@ -150,7 +150,7 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
     def to_model(self) -> Model:
         """The fitted head as a `Model`, which can be saved. It keeps the classes and a DataFrame's column names.
 
-        Example:
+        Examples:
             >>> from manyheads.estimator import HeadClassifier
             >>> HeadClassifier().fit([[0.0], [1.0]], ["cat", "dog"]).to_model().classes
             ['cat', 'dog']

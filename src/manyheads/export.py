@@ -48,7 +48,7 @@ def export_onnx(model: Model, path: str | Path, *, encoded: bool = False, overwr
         encoded: Whether a table's graph reads "features" too, as `model.inputs.encode(rows).take()` gives them.
         overwrite: Whether a file that is there may be replaced.
 
-    Example:
+    Examples:
         >>> from manyheads.export import export_onnx
         >>> export_onnx(mh.Model(mh.SoftmaxHead(4, 2), ["cat", "dog"]), "pets.onnx")
         ['prediction', 'probabilities']

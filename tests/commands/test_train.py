@@ -309,7 +309,7 @@ def test_a_logger_that_fails_costs_no_fit(in_tmp, monkeypatch):
     with pytest.raises(mh.InputError, match="cannot be started"):
         mh.train(*blobs(), trainer={"logger": Tracker("no such folder", "mine")})
     monkeypatch.setattr(Tracker, "log_metrics", lambda *_, **__: 1 / 0)
-    with pytest.warns(mh.DataWarning, match="did not take the final figures"):
+    with pytest.warns(mh.DataWarning, match="did not take the final metrics"):
         mh.train(*blobs(), class_weight={1: 2}, trainer={"logger": Tracker(in_tmp, "mine")}, out="run")
     assert json.loads(Path("mine").read_text())["class_weight"] == '{"1": 2.0}'
     assert Path("run/metrics.json").is_file()

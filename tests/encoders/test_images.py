@@ -11,14 +11,14 @@ from tiny_encoders import image_encoder, photos
 import manyheads as mh
 from manyheads.encoders.kinds import open_encoder
 from manyheads.io import images
-from manyheads.pipeline import encoders
+from manyheads.pipeline import pretrained
 
 pytestmark = [pytest.mark.usefixtures("in_tmp"), pytest.mark.filterwarnings("ignore::manyheads.DataWarning")]
 
 
 @pytest.fixture(autouse=True)
 def _tiny_default(in_tmp, monkeypatch):
-    monkeypatch.setattr(encoders, "IMAGE_ENCODER", image_encoder("tiny"))
+    monkeypatch.setattr(pretrained, "IMAGE_ENCODER", image_encoder("tiny"))
 
 
 def test_class_folders_take_the_two_commands(capsys):

@@ -9,7 +9,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from tiny_encoders import WORDS, sentences
 
 import manyheads as mh
-from manyheads.preprocessing import words
+from manyheads.preprocessing import content
 
 pytestmark = [pytest.mark.usefixtures("in_tmp"), pytest.mark.filterwarnings("ignore::manyheads.DataWarning")]
 
@@ -81,7 +81,7 @@ def test_texts_alone_and_a_sentence_that_is_no_file():
 
 
 def test_the_vocabulary_is_capped_and_comes_from_the_training_rows_alone(monkeypatch):
-    monkeypatch.setattr(words, "MOST_TERMS", 30)
+    monkeypatch.setattr(content, "MOST_TERMS", 30)
     made = mh.train(sentences(), target="kind", test=sentences(seed=1).assign(note="zzz zzz zzz"), l2=0.1)
     assert len(names := made.model.coefficients().index) == 60
     assert not names.str.contains("zz").any()

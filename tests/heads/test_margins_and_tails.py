@@ -67,12 +67,13 @@ def test_with_no_focus_they_are_cross_entropy_and_huge_scores_are_safe(kind):
 def test_each_is_chosen_from_the_config_trained_by_steps_and_saved(in_tmp, method, key):
     data = "toy2d" if method == "cosine" else "toy2d_tags"
     words = [f"data={data}", f"method={method}", f"method.{key}=0.1", "trainer.max_epochs=4", "fit.val_fraction=0.2"]
-    metrics = train(*words)
+    backbone = "mlp" if method == "cosine" else "none"
+    metrics = train(*words, f"backbone={backbone}")
     assert (metrics["method"], metrics["fit"]["kind"]) == (method, "sgd")
     assert metrics["test"]["macro_f1"] > 0.6
     assert getattr(mh.load("run").head, key) == 0.1
     rows = blobs(multilabel=method != "cosine", distance=3)
-    made = mh.train(*rows, method=method, fit={"val_fraction": 0.2}, trainer={"max_epochs": 4})
+    made = mh.train(*rows, method=method, backbone=backbone, fit={"val_fraction": 0.2}, trainer={"max_epochs": 4})
     assert made.metrics["test"]["macro_f1"] > 0.7
 
 

@@ -8,7 +8,7 @@ from helpers import blobs, train
 
 from manyheads.plots.drawing import draw_reliability
 from manyheads.plots.style import as_svg, styled
-from manyheads.report.figures import figure_of
+from manyheads.report.charts import figure_of
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 NAMES = ["<b>", "$x$", "večer", "类别", "_a\\frac{[/red]"]

@@ -11,7 +11,7 @@ from pathlib import Path
 def atomically(path: Path) -> Iterator[Path]:
     """Yield a draft beside `path`, which takes its place only if the block ends well."""
     draft = path.with_name(f".{os.getpid()}.draft.{path.name}")
-    with made(path.parent), writing(path):
+    with create_folder(path.parent), writing(path):
         try:
             yield draft
             draft.replace(path)
@@ -22,7 +22,7 @@ def atomically(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def made(folder: Path) -> Iterator[None]:
+def create_folder(folder: Path) -> Iterator[None]:
     """Make a folder and its parents, and afterwards remove those that are new and still empty."""
     new = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)

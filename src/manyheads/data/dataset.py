@@ -25,7 +25,7 @@ class Split:
         origin: (N,), the number by which each row is reported. By default they count from 0.
         times: (N,) numbers. If there are any, the rows that are held out are the latest.
 
-    Example:
+    Examples:
         >>> from manyheads.data import Split
         >>> len(Split(torch.randn(6, 2), [0, 1, 0, 1, 0, 1]))
         6
@@ -93,7 +93,7 @@ class Dataset:
         test_fraction: The share of `train` to draw for the test.
         name: What the report calls it.
 
-    Example:
+    Examples:
         >>> from manyheads.data import Dataset, Split
         >>> Dataset(["left", "right"], Split(torch.randn(6, 2), [0, 1, 0, 1, 0, 1])).classes
         ['left', 'right']

@@ -36,7 +36,7 @@ def mnist(root: str | None = None, multilabel: bool = False) -> Dataset:
         root: A folder of the four IDX files. By default they are downloaded once into the user's cache.
         multilabel: Whether each digit has the tags even, five or more, and has a loop, in place of its class.
 
-    Example:
+    Examples:
         >>> from manyheads.data import mnist
         >>> mnist().train.features.shape  # doctest: +SKIP
         torch.Size([60000, 784])

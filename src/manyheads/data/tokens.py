@@ -22,7 +22,7 @@ def tokens(context: int = 3) -> Dataset:
     Args:
         context: How many words there are in a row, as indices into the classes.
 
-    Example:
+    Examples:
         >>> from manyheads.data import tokens
         >>> tokens().train.features.shape[1:]
         torch.Size([3])

@@ -18,7 +18,7 @@ def toy2d(seed: int = 0, train_per_class: int = 50, test_per_class: int = 1000, 
         train_per_class, test_per_class: Rows.
         spread: The standard deviation of each class.
 
-    Example:
+    Examples:
         >>> from manyheads.data import toy2d
         >>> rows = toy2d().train
         >>> torch.utils.data.TensorDataset(rows.features, rows.target)[0][0].shape
@@ -43,7 +43,7 @@ def toy2d_tags(seed: int = 0, train_rows: int = 400, test_rows: int = 4000, spre
         train_rows, test_rows: How many.
         spread: The blur of each tag's edge.
 
-    Example:
+    Examples:
         >>> from manyheads.data import toy2d_tags
         >>> toy2d_tags().train.target.shape
         torch.Size([400, 3])

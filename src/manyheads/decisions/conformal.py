@@ -30,7 +30,7 @@ def conformalize(head: Any, features: Any, target: Any, *, coverage: float = 0.9
         coverage: Above 0 and below 1. Coverage 0.9 needs 9 rows, and 0.99 needs 99.
         per_class: Whether each class gets a cut-off of its own.
 
-    Example:
+    Examples:
         >>> head, features = mh.SoftmaxHead(16, 5), torch.randn(200, 16)
         >>> mh.conformalize(head, features, torch.randint(5, (200,)), coverage=0.9)
         >>> head.predict_set(features[:3]).shape

@@ -30,7 +30,7 @@ def set_priors(head: Any, priors: Any, *, trained_on: Any = None) -> None:
         priors: (K,), shares or counts of the classes, in their order. For labels, the share of rows that have each.
         trained_on: (K,), the same for the training rows. `mh.fit` records them; give them after your own training.
 
-    Example:
+    Examples:
         >>> head = mh.SoftmaxHead(16, 2)
         >>> mh.set_priors(head, [0.99, 0.01], trained_on=[0.5, 0.5])
     """
@@ -51,7 +51,7 @@ def estimate_priors(head: Any, features: Any, *, trained_on: Any = None) -> Tens
     Returns:
         (K,), ready for `set_priors`.
 
-    Example:
+    Examples:
         >>> head, features = mh.SoftmaxHead(1, 2), torch.randn(500, 1)
         >>> _ = mh.fit(head, features, features[:, 0] + torch.randn(500) > 0)
         >>> bool(mh.estimate_priors(head, features + 0.5)[1] > 0.6)

@@ -38,7 +38,7 @@ def calibrate(head: Any, features: Any, target: Any, *, sample_weight: Any = Non
     Returns:
         The temperature.
 
-    Example:
+    Examples:
         >>> head, features = mh.SoftmaxHead(16, 5), torch.randn(200, 16)
         >>> mh.calibrate(head, features, torch.randint(5, (200,))) > 1  # these weights know nothing
         True

@@ -42,7 +42,7 @@ def tune_thresholds(
     Returns:
         The thresholds, (K,).
 
-    Example:
+    Examples:
         >>> head, features = mh.MultiLabelHead(16, 3), torch.randn(200, 16)
         >>> mh.tune_thresholds(head, features, features[:, :3] > 1).shape
         torch.Size([3])

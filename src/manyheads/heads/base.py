@@ -58,7 +58,7 @@ class Head(CalibratedLinear, ABC):
         logit_scale: Multiplies the scores.
         softcap: Then holds them within ±softcap, as softcap × tanh(scores / softcap).
 
-    Example:
+    Examples:
         >>> isinstance(mh.SoftmaxHead(16, 5), (mh.Head, torch.nn.Linear))
         True
     """
@@ -96,7 +96,7 @@ class Head(CalibratedLinear, ABC):
             linear: An `nn.Linear`, or a module that stands in for one, as an adapter does.
             options: The head's keyword arguments, such as `memory_budget`.
 
-        Example:
+        Examples:
             >>> output_layer = torch.nn.Linear(16, 1000, bias=False)
             >>> mh.SoftmaxHead.from_linear(output_layer).weight is output_layer.weight
             True
@@ -125,7 +125,7 @@ class Head(CalibratedLinear, ABC):
     def num_classes(self) -> int:
         """K. It follows the weight, if that is replaced or resized.
 
-        Example:
+        Examples:
             >>> head = mh.OneVsOneHead(16, 5)
             >>> head.num_classes, head.out_features
             (5, 10)
@@ -137,7 +137,7 @@ class Head(CalibratedLinear, ABC):
 
         The weight and the bias are new parameters, so build the optimizer afterwards. Any calibration is kept.
 
-        Example:
+        Examples:
             >>> head, features = mh.OneVsOneHead(16, 3), torch.randn(8, 16)
             >>> before = head.predict(features)
             >>> head.add_classes(2)
@@ -159,7 +159,7 @@ class Head(CalibratedLinear, ABC):
         Returns:
             A `Task`: the loss, the target, and each row's weight (N,).
 
-        Example:
+        Examples:
             >>> from manyheads.losses.rules import CrossEntropy
             >>> from manyheads.losses.tasks import Task
             >>> class SmoothedHead(mh.SoftmaxHead):
@@ -172,7 +172,7 @@ class Head(CalibratedLinear, ABC):
     def count_scores(num_classes: int) -> int:
         """M, the number of scores that `num_classes` classes need.
 
-        Example:
+        Examples:
             >>> mh.OneVsOneHead.count_scores(5)
             10
         """
@@ -182,7 +182,7 @@ class Head(CalibratedLinear, ABC):
     def count_classes(num_scores: int) -> int:
         """K, the number of classes that `num_scores` scores stand for.
 
-        Example:
+        Examples:
             >>> mh.OneVsOneHead.count_classes(10)
             5
         """
@@ -191,7 +191,7 @@ class Head(CalibratedLinear, ABC):
     def score_names(self, classes: Sequence[Any]) -> list[Any]:
         """A name for each of the M scores, from those of the K classes.
 
-        Example:
+        Examples:
             >>> mh.OneVsOneHead(16, 3).score_names("abc")
             ['a vs b', 'a vs c', 'b vs c']
         """
@@ -200,7 +200,7 @@ class Head(CalibratedLinear, ABC):
     def settings(self) -> dict[str, Any]:
         """The subclass's own constructor arguments, as plain data, for `Model.save`.
 
-        Example:
+        Examples:
             >>> mh.OneVsOneHead(16, 5).settings()
             {'decision': 'votes'}
         """
@@ -239,7 +239,7 @@ class Head(CalibratedLinear, ABC):
         Returns:
             One number or, with reduction="none", (...), in float32 at least.
 
-        Example:
+        Examples:
             >>> head = mh.SoftmaxHead(16, 5)
             >>> head.loss(torch.randn(8, 16), torch.randint(5, (8,)), label_smoothing=0.1).backward()
         """
@@ -277,7 +277,7 @@ class Head(CalibratedLinear, ABC):
             logits: (..., M), as `head(features)` gives them.
             target, reduction, z_loss, denominator, options: As in `loss`.
 
-        Example:
+        Examples:
             >>> head = mh.SoftmaxHead(16, 5)
             >>> logits = head(torch.randn(8, 16))
             >>> head.loss_from_logits(logits, torch.randint(5, (8,)), label_smoothing=0.1).backward()
@@ -309,7 +309,7 @@ class Head(CalibratedLinear, ABC):
             shape: The leading shape (...) of the features.
             may_wait: If not, a bad value on CUDA fails on the device, as it does in `loss`.
 
-        Example:
+        Examples:
             >>> mh.SoftmaxHead(16, 5).task(torch.tensor([[3, -100]]), (1, 2)).weight
             tensor([1., 0.])
         """
@@ -339,7 +339,7 @@ class Head(CalibratedLinear, ABC):
         Returns:
             (...) in float32 at least, or a pair of that and the entropy (...).
 
-        Example:
+        Examples:
             >>> head, tokens = mh.SoftmaxHead(16, 1000), torch.randint(1000, (2, 8))
             >>> log_probs, entropy = head.log_prob(torch.randn(2, 8, 16), tokens, return_entropy=True)
         """
@@ -353,7 +353,7 @@ class Head(CalibratedLinear, ABC):
         """(...) for features (..., D): the entropy of each row's distribution in nats, with `temperature` as in
         `log_prob`. For labels, it is summed over them.
 
-        Example:
+        Examples:
             >>> mh.SoftmaxHead(16, 1000).entropy(torch.randn(2, 8, 16)).mean().backward()
         """
         return self._statistics(features, None, temperature, {}, with_entropy=True).entropy[..., 0]
@@ -378,7 +378,7 @@ class Head(CalibratedLinear, ABC):
             temperature: Divides the calibrated logits of both. The result is not multiplied by its square.
             reduction, sample_weight, denominator: As in `loss`. A row of weight 0 costs nothing.
 
-        Example:
+        Examples:
             >>> student, teacher = mh.SoftmaxHead(16, 1000), mh.SoftmaxHead(64, 1000)
             >>> student.kl_div(torch.randn(8, 16), teacher, torch.randn(8, 64), temperature=2).backward()
         """
@@ -396,7 +396,7 @@ class Head(CalibratedLinear, ABC):
     def predict(self, features: Tensor) -> Tensor:
         """Class indices (...) for features (..., D). From a multi-label head, booleans (..., K).
 
-        Example:
+        Examples:
             >>> mh.SoftmaxHead(16, 5).predict(torch.randn(8, 16)).shape
             torch.Size([8])
         """
@@ -405,7 +405,7 @@ class Head(CalibratedLinear, ABC):
     def predict_proba(self, features: Tensor) -> Tensor:
         """Probabilities (..., K) for features (..., D), calibrated if the head is.
 
-        Example:
+        Examples:
             >>> mh.SoftmaxHead(16, 5).predict_proba(torch.randn(8, 16)).shape
             torch.Size([8, 5])
         """
@@ -415,7 +415,7 @@ class Head(CalibratedLinear, ABC):
         """The probabilities and the indices, each (..., k), of the k likeliest classes, best first. No N × K table
         is made.
 
-        Example:
+        Examples:
             >>> probabilities, classes = mh.SoftmaxHead(16, 50_000).predict_top_k(torch.randn(8, 16), 3)
         """
         if not 1 <= k <= self.num_classes:
@@ -433,7 +433,7 @@ class Head(CalibratedLinear, ABC):
     def log_probabilities(self, scores: Tensor) -> Tensor:
         """Calibrated log-probabilities (..., K) for raw scores (..., M). Unlike the predictions, they have gradients.
 
-        Example:
+        Examples:
             >>> head = mh.SoftmaxHead(16, 5)
             >>> head.log_probabilities(head(torch.randn(8, 16))).requires_grad
             True
@@ -447,7 +447,7 @@ class Head(CalibratedLinear, ABC):
             calibration: The values to apply in place of the head's own. `Calibration()` applies none.
             before: The name of a step, such as "cutoffs". Only the head's values of the earlier steps are applied.
 
-        Example:
+        Examples:
             >>> mh.SoftmaxHead(16, 3).predictor().decide(torch.tensor([[0.0, 2.0, 1.0]]))
             tensor([1])
         """
@@ -457,7 +457,7 @@ class Head(CalibratedLinear, ABC):
     def scoring(self, features: Any, target: Any = None) -> Scoring:
         """The rows of `features` (..., D), ready to be scored a block at a time, with any `target` beside them.
 
-        Example:
+        Examples:
             >>> [tuple(scores.shape) for rows, scores in mh.SoftmaxHead(16, 5).scoring(torch.randn(8, 16)).blocks()]
             [(8, 5)]
         """

@@ -65,7 +65,7 @@ class CalibratedLinear(HeadLinear):
     def temperature(self) -> Tensor:
         """What divides the scores before they become probabilities: 1 until `calibrate` or you set it.
 
-        Example:
+        Examples:
             >>> head = mh.SoftmaxHead(16, 5)
             >>> head.temperature = 1.5
             >>> head.temperature
@@ -77,7 +77,7 @@ class CalibratedLinear(HeadLinear):
     def priors(self) -> Tensor:
         """(K,): the class frequencies that `fit` saw. NaN if the weights came about in another way.
 
-        Example:
+        Examples:
             >>> head = mh.SoftmaxHead(16, 2)
             >>> result = mh.fit(head, torch.randn(4, 16), torch.tensor([0, 1, 1, 1]), l2=0.1)
             >>> head.priors
@@ -92,7 +92,7 @@ class CalibratedLinear(HeadLinear):
         Args:
             values: By the names under which they are saved, such as `temperature` or `priors`.
 
-        Example:
+        Examples:
             >>> head = mh.SoftmaxHead(16, 2)
             >>> head.record_fitted(priors=[0.9, 0.1])
             >>> head.priors
@@ -106,7 +106,7 @@ class CalibratedLinear(HeadLinear):
     def forget_fitted(self) -> None:
         """Drop the temperature, priors, thresholds and conformal cut-off, as is due after more training.
 
-        Example:
+        Examples:
             >>> head = mh.SoftmaxHead(16, 5)
             >>> head.temperature = 2.0
             >>> head.forget_fitted()
@@ -122,7 +122,7 @@ class CalibratedLinear(HeadLinear):
     def class_prototypes(self) -> Tensor:
         """(K, D): the weights that speak for each class, with no gradient.
 
-        Example:
+        Examples:
             >>> mh.OneVsOneHead(16, 5).class_prototypes().shape
             torch.Size([5, 16])
         """

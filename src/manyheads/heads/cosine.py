@@ -56,7 +56,7 @@ class CosineHead(SoftmaxHead):
         scale: The score at an angle of 0.
         margin: In radians. In the loss alone, it is added to the angle between a row and its own class.
 
-    Example:
+    Examples:
         >>> head, features = mh.CosineHead(16, 5, scale=30, margin=0.3), torch.randn(8, 16)
         >>> head.loss(features, torch.randint(5, (8,))).backward()
     """
@@ -84,7 +84,7 @@ class CosineHead(SoftmaxHead):
     def scale(self) -> float:
         """The score at an angle of 0.
 
-        Example:
+        Examples:
             >>> mh.CosineHead(16, 5).scale
             64.0
         """

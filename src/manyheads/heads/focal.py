@@ -45,7 +45,7 @@ class AsymmetricHead(MultiLabelHead):
         gamma_pos, gamma_neg: The focal powers of the labels that are present, and of those that are absent.
         clip: An absent label costs nothing below this probability.
 
-    Example:
+    Examples:
         >>> mh.AsymmetricHead(16, 3).loss(torch.randn(2, 16), torch.tensor([[1, 0, 1], [0, 0, 0]])).backward()
     """
 
@@ -85,7 +85,7 @@ class FocalHead(MultiLabelHead):
         in_features, num_classes, bias, device, dtype, options: As in `MultiLabelHead`.
         gamma: Each term is multiplied by its probability of error to this power. 0 gives binary cross-entropy.
 
-    Example:
+    Examples:
         >>> mh.FocalHead(16, 3, gamma=2).loss(torch.randn(2, 16), torch.tensor([[1, 0, 1], [0, 0, 0]])).backward()
     """
 

@@ -40,7 +40,7 @@ def linear_cross_entropy(
         softcap, memory_budget: As in `Head`.
         z_loss, reduction, denominator, options: As in `Head.loss`.
 
-    Example:
+    Examples:
         >>> features, weight = torch.randn(2, 8, 16), torch.randn(1000, 16, requires_grad=True)
         >>> mh.linear_cross_entropy(features, weight, torch.randint(1000, (2, 8)), softcap=30, z_loss=1e-4).backward()
     """
@@ -68,7 +68,7 @@ def linear_binary_cross_entropy(
         features, weight, bias, logit_scale, softcap, reduction, denominator, memory_budget, options: As in
             `linear_cross_entropy`.
 
-    Example:
+    Examples:
         >>> features, weight = torch.randn(2, 16), torch.randn(1000, 16, requires_grad=True)
         >>> mh.linear_binary_cross_entropy(features, weight, mh.LabelIndices(torch.tensor([[7], [42]]))).backward()
     """

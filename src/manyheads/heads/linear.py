@@ -35,7 +35,7 @@ class HeadLinear(nn.Linear):
     def in_features(self) -> int:
         """D, the number of features in a row.
 
-        Example:
+        Examples:
             >>> mh.SoftmaxHead(16, 5).in_features
             16
         """
@@ -49,7 +49,7 @@ class HeadLinear(nn.Linear):
     def out_features(self) -> int:
         """M, the number of scores of a row.
 
-        Example:
+        Examples:
             >>> mh.OneVsOneHead(16, 5).out_features
             10
         """
@@ -62,7 +62,7 @@ class HeadLinear(nn.Linear):
     def forward(self, features: Tensor) -> Tensor:
         """Raw scores (..., M) for features (..., D). Every loss and prediction is made from these.
 
-        Example:
+        Examples:
             >>> mh.SoftmaxHead(16, 5)(torch.randn(2, 8, 16)).shape
             torch.Size([2, 8, 5])
         """

@@ -14,7 +14,7 @@ class MultiClassHead(Head):
 
     A subclass defines `read_target`, which chooses the loss, and `evidence`, which reads the scores.
 
-    Example:
+    Examples:
         >>> from manyheads.losses.rules import BinaryCrossEntropy
         >>> from manyheads.losses.tasks import OneHotTask
         >>> class OddsHead(mh.MultiClassHead):
@@ -32,7 +32,7 @@ class MultiClassHead(Head):
     def evidence(self, tempered: Tensor) -> Tensor:
         """Log-probabilities (..., K), up to a constant, from `tempered`: the scores (..., M) over the temperature.
 
-        Example:
+        Examples:
             >>> mh.OneVsRestHead(16, 2).evidence(torch.zeros(2)).exp()
             tensor([0.5000, 0.5000])
         """
@@ -40,7 +40,7 @@ class MultiClassHead(Head):
     def predict_set(self, features: Tensor) -> Tensor:
         """Booleans (..., K) for features (..., D): classes that hold the true one as often as `conformalize` was asked.
 
-        Example:
+        Examples:
             >>> head, features = mh.SoftmaxHead(16, 5), torch.randn(50, 16)
             >>> mh.conformalize(head, features, torch.randint(5, (50,)), coverage=0.9)
             >>> head.predict_set(features).shape

@@ -19,7 +19,7 @@ class MultiLabelHead(Head):
         num_classes: K, the number of labels. Scores, probabilities and predictions have shape (..., K).
         bias, device, dtype, memory_budget, logit_scale, softcap: As in `Head`.
 
-    Example:
+    Examples:
         >>> head, features = mh.MultiLabelHead(16, 3), torch.randn(2, 16)
         >>> head.loss(features, torch.tensor([[1, 0, 1], [0, 0, 0]])).backward()
         >>> head.predict(features).shape
@@ -32,7 +32,7 @@ class MultiLabelHead(Head):
     def thresholds(self) -> Tensor:
         """(K,): the probability above which each label is predicted. 0.5 until they are tuned or set.
 
-        Example:
+        Examples:
             >>> head = mh.MultiLabelHead(16, 2)
             >>> head.thresholds = 0.3
             >>> head.thresholds[0] = 0.8

@@ -41,7 +41,7 @@ class OneVsOneHead(MultiClassHead):
         bias, device, dtype, options: As in `Head`.
         decision: "votes" predicts the class with the most votes, and "coupling" the most probable one.
 
-    Example:
+    Examples:
         >>> head, features = mh.OneVsOneHead(16, 5), torch.randn(8, 16)
         >>> head(features).shape, head.predict_proba(features).shape
         (torch.Size([8, 10]), torch.Size([8, 5]))
@@ -84,7 +84,7 @@ class OneVsOneHead(MultiClassHead):
     def pairs(self) -> Tensor:
         """(2, M): the first and the second class of each score.
 
-        Example:
+        Examples:
             >>> mh.OneVsOneHead(16, 3).pairs.T.tolist()
             [[0, 1], [0, 2], [1, 2]]
         """
@@ -97,7 +97,7 @@ class OneVsOneHead(MultiClassHead):
     def votes(self, features: Tensor) -> Tensor:
         """(..., K) for features (..., D): how many of its K − 1 contests each class wins.
 
-        Example:
+        Examples:
             >>> mh.OneVsOneHead(16, 5).votes(torch.randn(16)).sum()
             tensor(10)
         """

@@ -23,7 +23,7 @@ class OneVsRestHead(MultiClassHead):
         num_classes: K. Scores and probabilities have shape (..., K).
         bias, device, dtype, memory_budget, logit_scale, softcap: As in `Head`.
 
-    Example:
+    Examples:
         >>> head, features = mh.OneVsRestHead(16, 5), torch.randn(8, 16)
         >>> head.loss(features, torch.randint(5, (8,))).backward()
     """
@@ -41,7 +41,7 @@ class OneVsRestHead(MultiClassHead):
     def sigmoids(self, features: Tensor) -> Tensor:
         """(..., K) for features (..., D): each model's own, uncalibrated probability. They need not sum to 1.
 
-        Example:
+        Examples:
             >>> mh.OneVsRestHead(16, 5).sigmoids(torch.randn(8, 16)).shape
             torch.Size([8, 5])
         """

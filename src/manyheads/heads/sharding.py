@@ -43,11 +43,11 @@ def in_one_forward_pass(head: Module, work: Callable[[Module, Tensor], Tensor], 
 
 
 def unsharded(module: Module, plain: Callable[[Any], Tensor]) -> Module:
-    """A twin that never communicates: each sharded parameter is replaced by `plain` of it."""
-    twin = _without_hooks(module, (_FSDP, DTENSOR))
-    for part in twin.modules():
+    """A copy that never communicates: each sharded parameter is replaced by `plain` of it."""
+    copy = _without_hooks(module, (_FSDP, DTENSOR))
+    for part in copy.modules():
         part._parameters.update({name: plain(one) for name, one in part._parameters.items() if is_sharded(one)})  # type: ignore[arg-type, misc]
-    return twin
+    return copy
 
 
 def is_hook_of(hook: Any, packages: tuple[str, ...]) -> bool:

@@ -19,7 +19,7 @@ class SoftmaxHead(MultiClassHead):
         num_classes: K. Scores and probabilities have shape (..., K).
         bias, device, dtype, memory_budget, logit_scale, softcap: As in `Head`.
 
-    Example:
+    Examples:
         >>> head, features = mh.SoftmaxHead(16, 5), torch.randn(8, 16)
         >>> head.loss(features, torch.randint(5, (8,))).backward()
         >>> head.predict_proba(features).shape

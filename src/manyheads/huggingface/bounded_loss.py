@@ -1,6 +1,6 @@
 """A Hugging Face language model that computes its own loss without its logits.
 
-Its own `forward` still runs, on a twin whose output layer notes the features and returns a few made-up rows of logits.
+Its own `forward` still runs, on a copy whose output layer notes the features and returns a few made-up rows of logits.
 What has become of those when they reach a cross-entropy shows what the family does, so no list of families is needed.
 """
 
@@ -47,7 +47,7 @@ def use_bounded_loss(model: LanguageModel, memory_budget: int | None = None) -> 
         model: A causal, masked or encoder-decoder language model of transformers, with or without PEFT around it.
         memory_budget: The most bytes of logits that are held at once, as in `Head`.
 
-    Example:
+    Examples:
         >>> from transformers import GPT2Config, GPT2LMHeadModel
         >>> from manyheads.huggingface import use_bounded_loss
         >>> model = use_bounded_loss(GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=2)))
@@ -67,7 +67,7 @@ def use_bounded_loss(model: LanguageModel, memory_budget: int | None = None) -> 
 def use_own_loss(model: LanguageModel) -> LanguageModel:
     """Undo `use_bounded_loss` on the `model`, in place, so that a call with `labels` returns the logits again.
 
-    Example:
+    Examples:
         >>> from transformers import GPT2Config, GPT2LMHeadModel
         >>> from manyheads.huggingface import use_bounded_loss, use_own_loss
         >>> model = use_bounded_loss(GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=2)))
@@ -83,7 +83,7 @@ def _bounded_members(family: Any) -> dict[str, Any]:
     def forward(self: Any, given: dict[str, Any]) -> Any:
         if given.get("labels") is None or not hasattr(self, _BUDGET):
             return family.forward(self, **given)
-        return _BoundedCall(self, getattr(self, _BUDGET)).run(lambda twin: family.forward(twin, **given))
+        return _BoundedCall(self, getattr(self, _BUDGET)).run(lambda copy: family.forward(copy, **given))
 
     return {"forward": override_forward(family, forward)}
 
@@ -109,11 +109,11 @@ def _try_out(model: Any, budget: int | None) -> None:
     inputs: dict[str, Any] = {"input_ids": tokens, "labels": tokens}
     if "use_cache" in inspect.signature(type(model).forward).parameters:
         inputs["use_cache"] = False
-    # A twin, since so short an input makes some families change their own layers.
+    # A copy, since so short an input makes some families change their own layers.
     call = _BoundedCall(copy_structure(model, drops_hook=lambda hook: True), budget)
     try:
         with torch.random.fork_rng(accelerators), torch.enable_grad():
-            call.run(lambda twin: type(model).forward(twin, **inputs))
+            call.run(lambda copy: type(model).forward(copy, **inputs))
     except InputError:
         raise
     except Exception:  # each family has its own ways to say that it cannot run so

@@ -38,7 +38,7 @@ def use_head(model: Any, kind: type[Kind], **options: Any) -> Kind:
         options: The head's keyword arguments, and `class_weight`, `pos_weight`, `label_smoothing`, `ignore_index` and
             `z_loss` for its loss.
 
-    Example:
+    Examples:
         >>> from transformers import BertConfig, BertForSequenceClassification
         >>> from manyheads.huggingface import use_head
         >>> model = BertForSequenceClassification(BertConfig(hidden_size=12, num_hidden_layers=1, num_labels=4))
@@ -65,7 +65,7 @@ def use_head(model: Any, kind: type[Kind], **options: Any) -> Kind:
 def as_backbone(model: Any) -> nn.Module:
     """The `model` without its head: a module from the model's inputs to the features (..., D) of its logits' rows.
 
-    Example:
+    Examples:
         >>> from transformers import BertConfig, BertForSequenceClassification
         >>> from manyheads.huggingface import as_backbone, use_head
         >>> model = BertForSequenceClassification(BertConfig(hidden_size=12, num_hidden_layers=1))
@@ -86,7 +86,7 @@ def load_pretrained(auto_class: Any, folder: str | Path, kind: type[Head] | None
         kind: The class of the head, if it is your own.
         options: For `from_pretrained`.
 
-    Example:
+    Examples:
         >>> from transformers import BertConfig, BertForSequenceClassification
         >>> from manyheads.huggingface import head_of, load_pretrained, use_head
         >>> model = BertForSequenceClassification(BertConfig(hidden_size=12, num_hidden_layers=1))
@@ -120,8 +120,8 @@ class _Backbone(nn.Module):
         self.model = model
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        twin = with_replaced(self.model, head_of(self.model), NoHead())
-        return type(twin).forward(twin, *args, **kwargs)[0]
+        copy = with_replaced(self.model, head_of(self.model), NoHead())
+        return type(copy).forward(copy, *args, **kwargs)[0]
 
 
 def _last_layer(model: Any) -> tuple[str, nn.Linear]:

@@ -23,7 +23,7 @@ def has_head(model: Any) -> bool:
 def head_of(model: Any) -> Head:
     """The head that the `model` uses now. Under PEFT that is a copy of the one that `use_head` returned.
 
-    Example:
+    Examples:
         >>> from transformers import BertConfig, BertForSequenceClassification
         >>> from manyheads.huggingface import head_of, use_head
         >>> model = BertForSequenceClassification(BertConfig(hidden_size=12, num_hidden_layers=1))

@@ -19,7 +19,7 @@ SMALLEST_EXPONENT = -60.0
 class Loss(Protocol):
     """A loss on scores. Its value is all that training needs, at any batch size: autograd finds the gradient.
 
-    Example:
+    Examples:
         >>> class Hinge:
         ...     def pointwise(self, scores, target):
         ...         return (1 - (2 * target - 1) * scores).relu()
@@ -101,7 +101,7 @@ class CrossEntropy:
     Args:
         smoothing: The share of each target that is spread evenly over the classes.
 
-    Example:
+    Examples:
         >>> CrossEntropy().pointwise(torch.tensor([[1.0, 2.0, 3.0]]), torch.tensor([0]))
         tensor([[2.4076]])
     """
@@ -175,7 +175,7 @@ class BinaryCrossEntropy:
         pos_weight: (m,), the weight of each score's positive term.
         crisp: Whether every y is 0 or 1, which allows a cheaper formula. Otherwise a negative y is ignored.
 
-    Example:
+    Examples:
         >>> BinaryCrossEntropy().pointwise(torch.tensor([[0.0, 2.0]]), torch.tensor([[1.0, 0.0]]))
         tensor([[0.6931, 2.1269]])
     """

@@ -20,7 +20,7 @@ Route = Literal["dense", "bounded"]
 class LabelIndices(NamedTuple):
     """A multi-label target given as each row's label indices, (..., L), padded with any negative number.
 
-    Example:
+    Examples:
         >>> head = mh.MultiLabelHead(16, 100_000)
         >>> loss = head.loss(torch.randn(2, 16), mh.LabelIndices(torch.tensor([[7, 99_999], [42, -1]])))
     """

@@ -43,7 +43,7 @@ class Task:
         weight: (N,), 0 for a row that is ignored.
         num_classes: K.
 
-    Example:
+    Examples:
         >>> from manyheads.losses.rules import CrossEntropy
         >>> task = Task(CrossEntropy(), torch.tensor([0, 1]), torch.tensor([1.0, 0.0]), 2)
         >>> task.row_losses(torch.zeros(2, 2))
@@ -139,7 +139,7 @@ class Task:
 class OneHotTask(Task):
     """Each class against the rest: the loss reads a class index as a row of K − 1 zeros and a one.
 
-    Example:
+    Examples:
         >>> from manyheads.losses.rules import BinaryCrossEntropy
         >>> OneHotTask(BinaryCrossEntropy(), torch.tensor([2]), torch.ones(1), 3).loss_target(slice(None))
         tensor([[0., 0., 1.]])

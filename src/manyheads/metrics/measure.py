@@ -23,7 +23,7 @@ from manyheads.metrics.sums import (
     Outcomes,
     Term,
     as_counts,
-    f1_figures,
+    f1_metrics,
     largest,
     mean_ratio,
     row_weights,
@@ -58,7 +58,7 @@ class ClassMetrics(HeadMetrics):
         weight: Tensor | None = None,
         groups: Tensor | None = None,
     ) -> None:
-        # A soft target has its own log loss. For the other figures, its likeliest class counts.
+        # A soft target has its own log loss. For the other metrics, its likeliest class counts.
         soft, weight = target if target.is_floating_point() else None, row_weights(scores, weight)
         target = target.long() if soft is None else soft.argmax(-1)
         is_known, column = target < self.num_classes, target.clamp(max=self.num_classes - 1)[:, None]
@@ -98,7 +98,7 @@ class ClassMetrics(HeadMetrics):
         figures, shares = evaluation.figures, support / support.sum()
         figures |= {
             "balanced_accuracy": float(mean_ratio(true_positives, support)),
-            **f1_figures(true_positives, predictions, support, skips_the_absent=True),
+            **f1_metrics(true_positives, predictions, support, skips_the_absent=True),
             "baseline": {"accuracy": float(shares.max()), "log_loss": float(torch.special.entr(shares).sum())},
             **_confusion(target, predicted, weight, len(support)),
         }
@@ -234,7 +234,7 @@ class LabelMetrics(HeadMetrics):
             "balanced_accuracy": float((matrices.diagonal(dim1=1, dim2=2) / matrices.sum(2)).nanmean(1).nanmean()),
             "micro_f1": float((2 * true_positives.sum() / (predictions + support).sum()).nan_to_num(0)),
             "mean_average_precision": sum(precisions.values()) / max(1, len(precisions)),
-            **f1_figures(true_positives, predictions, support, skips_the_absent=False),
+            **f1_metrics(true_positives, predictions, support, skips_the_absent=False),
             "baseline": {"log_loss": float(torch.special.entr(shares).nansum())},
             "confusion_matrix": as_counts(matrices),
         }

@@ -1,7 +1,7 @@
 """What the metrics of classes and of labels share. Both take a head's predictor and its raw scores, because
 torchmetrics would otherwise guess, batch by batch, whether it was given logits. A row counts by its weight.
 
-Their memory is bounded. Most figures are sums. Those that rank the rows, and the intervals, come from a random sample,
+Their memory is bounded. Most metrics are sums. Those that rank the rows, and the intervals, come from a random sample,
 which holds all rows unless they are very many.
 """
 
@@ -53,9 +53,9 @@ class Outcomes(NamedTuple):
 
 
 class Term(NamedTuple):
-    """A figure is the sum of its terms. If it is a share of 0 or 1, its interval rests on so many `rows`."""
+    """A metric is the sum of its terms. If it is a share of 0 or 1, its interval rests on so many `rows`."""
 
-    figure: str
+    metric: str
     value: Tensor
     rows: int
 
@@ -85,8 +85,8 @@ class HeadMetrics(Metric):
         return as_rows(*worst[:, :3].long().T, worst[:, 3])
 
     def intervals(self, figures: dict[str, Any]) -> dict[str, list[float]]:
-        """At 95%, by the infinitesimal jackknife: a figure's variance is the sum of each group's squared influence
-        on it. A row's influence is the figure's derivative in the logarithm of the row's weight."""
+        """At 95%, by the infinitesimal jackknife: a metric's variance is the sum of each group's squared influence
+        on it. A row's influence is the metric's derivative in the logarithm of the row's weight."""
         influences: dict[str, Tensor] = {}
         fewest: dict[str, int] = {}
         with torch.inference_mode(False), torch.enable_grad():
@@ -112,7 +112,7 @@ class HeadMetrics(Metric):
 
     @abstractmethod
     def _terms(self, sample: Outcomes) -> Iterator[Term]:
-        """The figures that get an interval, as functions of the weights."""
+        """The metrics that get an interval, as functions of the weights."""
         yield Term("accuracy", mean(sample.is_right, sample.weight), len(sample.weight))
         yield Term("log_loss", mean(sample.log_loss, sample.weight), len(sample.weight))
 
@@ -170,7 +170,7 @@ class HeadMetrics(Metric):
         return Outcomes(weight, sample[:, 4], sample[:, 5], sample[:, 6], sample[:, 7:])
 
     def _evaluation(self, sample: Outcomes) -> Evaluation:
-        """With the figures that classes and labels have in common."""
+        """With the metrics that classes and labels have in common."""
         sums = dict(zip(_SUMS, self.sums.cpu(), strict=True))
         count, confidence, outcomes = self.bins[:, self.bins[0] > 0]
         figures: dict[str, Any] = {
@@ -216,7 +216,7 @@ def mean_ratio(numerators: Tensor, denominators: Tensor) -> Tensor:
     return (numerators[exists] / denominators[exists]).sum() / max(1, int(exists.sum()))
 
 
-def f1_figures(true_positives: Tensor, predictions: Tensor, support: Tensor, skips_the_absent: bool) -> dict[str, Any]:
+def f1_metrics(true_positives: Tensor, predictions: Tensor, support: Tensor, skips_the_absent: bool) -> dict[str, Any]:
     """As in scikit-learn, a class that is neither present nor predicted is left out of the mean, and such a label
     counts as 0."""
     f1 = 2 * true_positives / (predictions + support)

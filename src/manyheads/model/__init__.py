@@ -43,7 +43,7 @@ class Model(nn.Module):
         positive: Of two classes, the one that thresholds and figures speak of. By default True, 1 or yes, and
             otherwise the rarer in training.
 
-    Example:
+    Examples:
         >>> model = mh.Model(mh.SoftmaxHead(4, 2), ["cat", "dog"])
         >>> model.predict_proba(torch.randn(3, 4)).shape
         (3, 2)
@@ -81,7 +81,7 @@ class Model(nn.Module):
     def positive(self) -> Any:
         """The positive one of two classes; None for any other model.
 
-        Example:
+        Examples:
             >>> mh.Model(mh.SoftmaxHead(4, 2), ["spam", "ham"], positive="spam").positive
             'spam'
         """
@@ -91,7 +91,7 @@ class Model(nn.Module):
     def threshold(self) -> float | None:
         """The probability above which the positive class is predicted; None for any other model. It can be set.
 
-        Example:
+        Examples:
             >>> model = mh.Model(mh.SoftmaxHead(4, 2), ["ham", "spam"])
             >>> model.threshold = 0.25
             >>> model.threshold
@@ -119,7 +119,7 @@ class Model(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         """Raw scores (N, M) for features (N, ...) that are already encoded.
 
-        Example:
+        Examples:
             >>> mh.Model(mh.SoftmaxHead(4, 2), ["cat", "dog"])(torch.randn(3, 4)).shape
             torch.Size([3, 2])
         """
@@ -132,7 +132,7 @@ class Model(nn.Module):
             threshold: For this call: of the positive one of two classes, or of every label.
             options: How a table is spelled.
 
-        Example:
+        Examples:
             >>> features, head = torch.eye(2), mh.SoftmaxHead(2, 2)
             >>> result = mh.fit(head, features, torch.tensor([0, 1]), l2=0.1)
             >>> mh.Model(head, ["cat", "dog"]).predict(features).tolist()
@@ -143,7 +143,7 @@ class Model(nn.Module):
     def predict_proba(self, rows: Any, **options: Any) -> np.ndarray:
         """Probabilities (N, K) for N rows, with columns in the order of `classes`.
 
-        Example:
+        Examples:
             >>> mh.Model(mh.SoftmaxHead(4, 2), ["cat", "dog"]).predict_proba(torch.randn(3, 4)).shape
             (3, 2)
         """
@@ -152,7 +152,7 @@ class Model(nn.Module):
     def predict_set(self, rows: Any, **options: Any) -> list[list[Any]]:
         """For each of N rows, the names in its conformal prediction set.
 
-        Example:
+        Examples:
             >>> head, features = mh.SoftmaxHead(4, 2), torch.randn(50, 4)
             >>> mh.conformalize(head, features, torch.arange(50) % 2, coverage=0.9)
             >>> len(mh.Model(head, ["cat", "dog"]).predict_set(features))
@@ -163,7 +163,7 @@ class Model(nn.Module):
     def predict_unsure(self, rows: Any, **options: Any) -> np.ndarray:
         """Booleans (N,): the rows that a model which was trained with `min_accuracy` leaves to a person.
 
-        Example:
+        Examples:
             >>> model = mh.train(torch.eye(2).repeat(100, 1), target=[0, 1] * 100, min_accuracy=0.9).model
             >>> model.predict_unsure([[0.5, 0.5]]).tolist()
             [True]
@@ -175,7 +175,7 @@ class Model(nn.Module):
 
         The weight of a table's number is for one standard deviation of it. The temperature is not applied.
 
-        Example:
+        Examples:
             >>> table = {"soil": ["clay", "sand"] * 20, "plant": ["fern", "pine"] * 20}
             >>> weights = mh.train(table, target="plant").model.coefficients()
             >>> weights.idxmax().to_dict()
@@ -196,7 +196,7 @@ class Model(nn.Module):
             A DataFrame with a row for each of N rows, and a column for each column and pair that the model reads, and
             "bias". A row sums to the calibrated log-odds of the positive class, or else to the predicted class's logit.
 
-        Example:
+        Examples:
             >>> table = {"soil": ["clay", "sand"] * 20, "plant": ["fern", "pine"] * 20}
             >>> mh.train(table, target="plant").model.explain({"soil": ["sand"]}).columns.tolist()
             ['soil', 'bias']
@@ -213,7 +213,7 @@ class Model(nn.Module):
         Args:
             rows: In which to measure it. By default those on which a table's model was trained.
 
-        Example:
+        Examples:
             >>> table = {"soil": ["clay", "sand"] * 20, "bed": list("aabb") * 10, "plant": ["fern", "pine"] * 20}
             >>> mh.train(table, target="plant").model.importance().idxmax()
             'soil'
@@ -226,7 +226,7 @@ class Model(nn.Module):
     def scoring(self, rows: Any, labels: Any = None) -> Scoring:
         """Rows as `predict` takes them, ready to be scored a block at a time. Their `labels` may be a column's name.
 
-        Example:
+        Examples:
             >>> scoring = mh.Model(mh.SoftmaxHead(4, 2), ["cat", "dog"]).scoring(torch.randn(2, 4), ["dog", "cat"])
             >>> scoring.target, scoring.read(torch.sigmoid).shape
             (tensor([1, 0]), torch.Size([2, 2]))
@@ -266,7 +266,7 @@ class Model(nn.Module):
     def save(self, folder: str | Path) -> None:
         """Write the model to a new `folder`, whole or not at all. One that `load` could not give back is refused.
 
-        Example:
+        Examples:
             >>> mh.Model(mh.SoftmaxHead(4, 2), ["cat", "dog"]).save("cats_and_dogs")
         """
         self._check_classes()
@@ -336,7 +336,7 @@ def load(folder: str | Path, *, head: type[Head] | None = None, backbone: nn.Mod
         head: The head's class, if it is not a built-in one.
         backbone: If the backbone is not a built-in one, a module of the same shape, which receives the weights.
 
-    Example:
+    Examples:
         >>> mh.Model(mh.SoftmaxHead(4, 2), ["cat", "dog"]).save("pets")
         >>> mh.load("pets").classes
         ['cat', 'dog']

@@ -30,7 +30,7 @@ def embed(backbone: nn.Module, loader: Iterable[Any], *, out: str | Path | None 
     Returns:
         The features (N, ..., D) and the targets (N, ...), on the CPU. Features in bfloat16 become float32.
 
-    Example:
+    Examples:
         >>> loader = [(torch.randn(50, 8), torch.arange(50) % 3) for _ in range(4)]
         >>> features, target = mh.embed(torch.nn.Linear(8, 16), loader)
         >>> mh.fit(mh.SoftmaxHead(16, 3), features, target).converged
@@ -61,7 +61,7 @@ def _embedded(backbone: nn.Module, loader: Iterable[Any]) -> Iterator[tuple[Tens
     like, shapes = next(chain(backbone.parameters(), backbone.buffers()), None), None
     for batch in loader:
         inputs, target = as_tuple(batch)[:2]
-        features = embedded_by(backbone, on_device(inputs, partial(_beside, like=like)))
+        features = embedded_by(backbone, on_device(inputs, partial(_placed_like, like=like)))
         target = as_tensor(target, "a batch's target")
         if not isinstance(features, Tensor) or features.ndim < 2 or features.shape[:1] != target.shape[:1]:
             given = tuple(features.shape) if isinstance(features, Tensor) else f"a {type(features).__name__}"
@@ -79,7 +79,7 @@ def _embedded(backbone: nn.Module, loader: Iterable[Any]) -> Iterator[tuple[Tens
         raise InputError("the loader gave no batch; give one that has rows, and that is not used up.")
 
 
-def _beside(inputs: Tensor, like: Tensor | None) -> Tensor:
+def _placed_like(inputs: Tensor, like: Tensor | None) -> Tensor:
     """On the backbone's device and, if both are floats, in its type."""
     if like is None:
         return inputs

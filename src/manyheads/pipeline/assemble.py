@@ -162,14 +162,14 @@ def _output_width(backbone: nn.Module, train: Split) -> int:
 def why_not_copyable(backbone: nn.Module, rows: Tensor) -> str | None:
     """`deepcopy` leaves functions as they are, so one that closes over the module goes on using the original."""
     try:
-        twin = copy.deepcopy(backbone).cpu()
+        trial = copy.deepcopy(backbone).cpu()
     except (RuntimeError, TypeError, ValueError) as error:
         return cause_of(error)
-    if not all(parameter.is_leaf for parameter in twin.parameters()):
+    if not all(parameter.is_leaf for parameter in trial.parameters()):
         return "its copy's parameters cannot be trained"
     originals = [one for one in backbone.parameters() if one.requires_grad and not nn.parameter.is_lazy(one)]
-    with torch.enable_grad(), evaluating(twin):
-        output = _output_of(twin, rows)
+    with torch.enable_grad(), evaluating(trial):
+        output = _output_of(trial, rows)
         if originals and output.requires_grad:
             gradients = torch.autograd.grad(output.sum(), originals, allow_unused=True)
             if any(gradient is not None for gradient in gradients):

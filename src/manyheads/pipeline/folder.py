@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from manyheads._utils.atomic import atomically, made
+from manyheads._utils.atomic import atomically, create_folder
 from manyheads.errors import InputError, listed
 
 RECORD, METRICS, MODEL, LAST_CHECKPOINT = "run.json", "metrics.json", "model", "checkpoints/last.ckpt"
@@ -41,7 +41,7 @@ def locked(folder: Path) -> Iterator[None]:
     """Keep other runs out. The system lifts the lock if this process dies. A new folder that stays empty is removed."""
     if folder.is_file():
         raise InputError(f"out is {folder}, which is a file; give a folder.")
-    with made(folder):
+    with create_folder(folder):
         lock = FileLock(folder.resolve() / _LOCK, is_singleton=True)
         try:
             lock.acquire(timeout=0)

@@ -19,7 +19,7 @@ def logging_run(settings: TrainSettings, folder: Path | None, recorded: dict[str
     """The logger, or None. It is given the `recorded` settings at once, so that one that is amiss costs no fit."""
     try:
         logger = _built(settings, folder)
-        if logger and _takes_figures_with_the_settings(logger):
+        if logger and _takes_metrics_with_the_settings(logger):
             getattr(logger, "hparams", {}).update(_parameters(recorded))  # which it writes to a file only once
         elif logger:
             with ignoring("Experiment logs directory"):  # a resumed run logs its earlier epochs again
@@ -39,21 +39,19 @@ def logging_run(settings: TrainSettings, folder: Path | None, recorded: dict[str
         raise
 
 
-def log_figures(logger: Any, recorded: dict[str, Any], metrics: dict[str, Any]) -> None:
+def log_final_metrics(logger: Any, recorded: dict[str, Any], metrics: dict[str, Any]) -> None:
     """A logger that fails now must not cost the run."""
-    figures = {f"final_{name}": float(metrics[name]) for name in ("l2", "temperature", "threshold") if name in metrics}
+    final = {f"final_{name}": float(metrics[name]) for name in ("l2", "temperature", "threshold") if name in metrics}
     for stage in metrics.keys() & {"val", "test"}:
-        figures |= {
-            f"final_{stage}_{name}": value for name, value in metrics[stage].items() if isinstance(value, float)
-        }
+        final |= {f"final_{stage}_{name}": value for name, value in metrics[stage].items() if isinstance(value, float)}
     try:
-        if _takes_figures_with_the_settings(logger):
-            logger.log_hyperparams(_parameters(recorded), figures)
+        if _takes_metrics_with_the_settings(logger):
+            logger.log_hyperparams(_parameters(recorded), final)
         else:
-            logger.log_metrics(figures, step=0)
+            logger.log_metrics(final, step=0)
         logger.finalize("success")
     except Exception as error:
-        warn(DataWarning(f"trainer.logger did not take the final figures ({cause_of(error)})."))
+        warn(DataWarning(f"trainer.logger did not take the final metrics ({cause_of(error)})."))
 
 
 def _built(settings: TrainSettings, folder: Path | None) -> Any:
@@ -71,8 +69,8 @@ def _built(settings: TrainSettings, folder: Path | None) -> Any:
     return logger
 
 
-def _takes_figures_with_the_settings(logger: Any) -> bool:
-    """TensorBoard's table of settings shows only the figures that came with them."""
+def _takes_metrics_with_the_settings(logger: Any) -> bool:
+    """TensorBoard's table of settings shows only the metrics that came with them."""
     return "metrics" in inspect.signature(logger.log_hyperparams).parameters
 
 

@@ -272,14 +272,14 @@ class Trained(Result):
         ).argsort()
 
 
-def verdict(figures: dict[str, Any], metrics: dict[str, Any]) -> str | None:
+def verdict(measured: dict[str, Any], metrics: dict[str, Any]) -> str | None:
     """By the log loss, which no threshold moves. `metrics` are those of a run or of an evaluation."""
-    loss, baseline = figures["log_loss"], figures["baseline"]["log_loss"]
+    loss, baseline = measured["log_loss"], measured["baseline"]["log_loss"]
     if loss < _NO_GAIN * baseline or not baseline:
         return None
-    what = "each label's frequency" if "micro_f1" in figures else "the frequencies of the classes"
+    what = "each label's frequency" if "micro_f1" in measured else "the frequencies of the classes"
     losses = f"log loss {loss:.3f}, against {baseline:.3f}"
-    if not _tells_rows_apart(figures):
+    if not _tells_rows_apart(measured):
         return f"This model is no better than {what}: {losses}." + (f" {_cause(metrics)}" if "fit" in metrics else "")
     if metrics.get("has_class_weights") or loss < baseline:  # such weights give up the probabilities on purpose
         return None
@@ -289,13 +289,13 @@ def verdict(figures: dict[str, Any], metrics: dict[str, Any]) -> str | None:
     )
 
 
-def _tells_rows_apart(figures: dict[str, Any]) -> bool:
-    intervals = figures.get("intervals", {})
+def _tells_rows_apart(measured: dict[str, Any]) -> bool:
+    intervals = measured.get("intervals", {})
     if "roc_auc" in intervals:
         return intervals["roc_auc"][0] > 0.5
-    if "micro_f1" in figures:
-        return figures["balanced_accuracy"] > 0.6
-    return intervals["balanced_accuracy"][0] > 1 / sum(map(bool, figures["per_class"]["support"]))
+    if "micro_f1" in measured:
+        return measured["balanced_accuracy"] > 0.6
+    return intervals["balanced_accuracy"][0] > 1 / sum(map(bool, measured["per_class"]["support"]))
 
 
 def _cause(metrics: dict[str, Any]) -> str:

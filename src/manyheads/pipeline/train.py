@@ -23,7 +23,7 @@ from manyheads.pipeline.assemble import backbone_arguments, build_model, first_r
 from manyheads.pipeline.decide import check_validation, decide, recentred
 from manyheads.pipeline.fits.exact import fit_exact
 from manyheads.pipeline.folder import RECORD, Record, check_same_data, write_json
-from manyheads.pipeline.loggers import log_figures, logging_run
+from manyheads.pipeline.loggers import log_final_metrics, logging_run
 from manyheads.pipeline.prepare import Data, prepare
 from manyheads.pipeline.result import Fitted, HeldOut, RunContext, Trained, description_of, verdict
 from manyheads.pipeline.settings import TrainSettings
@@ -76,7 +76,7 @@ def train_model(settings: TrainSettings, context: RunContext, record: Record, ea
         result = Trained(model, metrics, warnings, sample=_sample(model, data), record=record, held_out=held_out)
         result = measured(result)
         if logger:
-            log_figures(logger, record["settings"], result.metrics)
+            log_final_metrics(logger, record["settings"], result.metrics)
     result.metrics["warnings"] = list(map(str, warnings))
     return result
 

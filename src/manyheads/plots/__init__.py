@@ -50,7 +50,7 @@ def decision_regions(
         names: Of the K classes. By default the model's own, or their indices.
         ax: Where to draw.
 
-    Example:
+    Examples:
         >>> from manyheads import data, plots
         >>> head, rows = mh.OneVsRestHead(2, 4), data.toy2d().train
         >>> result = mh.fit(head, rows.features, rows.target, l2=0.001)
@@ -81,7 +81,7 @@ def confusion_matrix(
         model, target, names, ax: As in `decision_regions`.
         features: (..., D). For a `Model`, rows as `predict` takes them.
 
-    Example:
+    Examples:
         >>> from manyheads import plots
         >>> axes = plots.confusion_matrix(mh.SoftmaxHead(16, 3), torch.randn(90, 16), torch.arange(90) % 3)
     """
@@ -103,7 +103,7 @@ def reliability(model: Any, features: Any, target: Any, *, ax: Axes | None = Non
     Args:
         model, features, target, ax: As in `confusion_matrix`.
 
-    Example:
+    Examples:
         >>> from manyheads import plots
         >>> axes = plots.reliability(mh.SoftmaxHead(16, 3), torch.randn(90, 16), torch.arange(90) % 3)
     """
@@ -119,7 +119,7 @@ def roc(model: Any, features: Any, target: Any, *, names: Sequence[Any] | None =
     Args:
         model, features, target, names, ax: As in `confusion_matrix`. The positive class of a head is class 1.
 
-    Example:
+    Examples:
         >>> from manyheads import plots
         >>> axes = plots.roc(mh.SoftmaxHead(16, 2), torch.randn(90, 16), torch.arange(90) % 2)
     """
@@ -155,7 +155,7 @@ def effect(model: Any, column: str, *, ax: Axes | None = None) -> Axes:
         column: Its name, as in `model.importance()`.
         ax: Where to draw.
 
-    Example:
+    Examples:
         >>> from manyheads import plots
         >>> table = {"age": [20.5, 30.5, 50.5, 60.5] * 20, "retired": ["no", "no", "no", "yes"] * 20}
         >>> plots.effect(mh.train(table, target="retired").model, "age").get_xlabel()
@@ -183,7 +183,7 @@ def temperatures(
         temperatures: As in `mh.token_probs`.
         names, ax: As in `decision_regions`.
 
-    Example:
+    Examples:
         >>> from manyheads import plots
         >>> axes = plots.temperatures(torch.tensor([3.0, 2.2, -0.5]), [0.5, 1, 2], names=["day", "evening", "dog"])
     """

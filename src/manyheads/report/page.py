@@ -27,7 +27,7 @@ from manyheads.plots.drawing import (
 )
 from manyheads.plots.style import as_png, as_svg, short, styled
 from manyheads.preprocessing.inputs import PixelInputs, TokenInputs
-from manyheads.report import figures
+from manyheads.report import charts
 from manyheads.report.view import METHOD_NAMES, RunView, rendered, shown, write_page
 
 _MOST_TABLE_ROWS, _MOST_COLUMNS, _MOST_EFFECTS = 1_000, 10, 4
@@ -59,14 +59,14 @@ def run_page(result: Result) -> RunPage:
     importance = result.model.importance() if getattr(result.model.inputs, "importance", None) else None
     content["importance"] = [] if importance is None else list(importance[importance > 0][:_MOST_COLUMNS].items())
     with styled():
-        drawn = _figures(view, result.sample)
+        drawn = _plots(view, result.sample)
         content["effects"] = [as_svg(figure) for figure in _effects(result.model, content["importance"])]
         pictures = {file: as_png(drawn[name]) for name, file in _PICTURE_FILES.items() if name in drawn}
         svg = {name: as_svg(figure) for name, figure in drawn.items()}
     return RunPage(rendered("run.html", svg=svg, **content), pictures)
 
 
-def _figures(view: RunView, sample: tuple[Tensor, Tensor] | None) -> dict[str, Figure]:
+def _plots(view: RunView, sample: tuple[Tensor, Tensor] | None) -> dict[str, Figure]:
     metrics, model, fit, drawn = view.metrics, view.model, view.metrics.get("fit", {}), {}
     if view.evaluation:
         measured = view.evaluation.figures
@@ -74,24 +74,24 @@ def _figures(view: RunView, sample: tuple[Tensor, Tensor] | None) -> dict[str, F
             drawn["confusion"] = confusion_figure(measured["confusion_matrix"], view.classes)
         before = metrics.get("test_before_calibration")
         curves = {"Before": before, "After": measured} if before else {"Uncalibrated": measured}
-        drawn["reliability"] = figures.figure_of((4.4, 4.4), partial(draw_reliability, curves=curves))
-        drawn |= _figures_of_cuts(view, view.evaluation)
+        drawn["reliability"] = charts.figure_of((4.4, 4.4), partial(draw_reliability, curves=curves))
+        drawn |= _threshold_plots(view, view.evaluation)
     if len(fit.get("penalties", [])) > 1 and min(fit["penalties"]) > 0:
         name = "l1" if metrics["l1"] in fit["penalties"] else "l2"
-        drawn["path"] = figures.path_figure(fit["penalties"], fit["log_losses"], name, metrics[name])
+        drawn["path"] = charts.path_figure(fit["penalties"], fit["log_losses"], name, metrics[name])
     if fit.get("history"):
-        drawn["learning"] = figures.learning_figure(fit["history"], fit["kept_epoch"])
+        drawn["learning"] = charts.learning_figure(fit["history"], fit["kept_epoch"])
     if sample and not isinstance(model.inputs, TokenInputs):
         plane = Plane.of(model.encoded_scoring(Matrix.of(sample[0])), sample[1], getattr(model.inputs, "names", None))
         title = METHOD_NAMES.get(metrics["method"], metrics["method"])
-        drawn["regions"] = figures.figure_of(REGIONS_SIZE, partial(draw_regions, plane=plane, classes=view.classes))
+        drawn["regions"] = charts.figure_of(REGIONS_SIZE, partial(draw_regions, plane=plane, classes=view.classes))
         drawn["regions"].axes[0].set_title(title)
     if isinstance(model.inputs, PixelInputs) and not model.backbone:
         prototypes = model.head.class_prototypes()
-        drawn["weights"] = figures.weights_figure(prototypes, model.inputs.shape, view.classes)
+        drawn["weights"] = charts.weights_figure(prototypes, model.inputs.shape, view.classes)
     if sample and isinstance(model.inputs, TokenInputs):
         next_word = model.read(Matrix.of(sample[0]), model.head.log_probabilities)[0]
-        drawn["temperatures"] = figures.figure_of(
+        drawn["temperatures"] = charts.figure_of(
             (8, 3), lambda axes: plots.temperatures(next_word, names=view.classes, ax=axes)
         )
     return drawn
@@ -103,20 +103,20 @@ def _effects(model: Model, importance: list[tuple[str, float]]) -> list[Figure]:
     explainer, classes = Explainer(model), explained_names(model)
     names = [name for name, _ in importance if explainer.has_an_effect(name)][:_MOST_EFFECTS]
     draws = [partial(draw_effect, column=name, effect=explainer.effect(name), classes=classes) for name in names]
-    return [figures.figure_of(EFFECT_SIZE, draw) for draw in draws]
+    return [charts.figure_of(EFFECT_SIZE, draw) for draw in draws]
 
 
-def _figures_of_cuts(view: RunView, evaluation: Evaluation) -> dict[str, Figure]:
+def _threshold_plots(view: RunView, evaluation: Evaluation) -> dict[str, Figure]:
     measured, drawn = evaluation.figures, {}
     if measured["accuracy"] < 1:
-        drawn["answered"] = figures.answered_figure(evaluation.answered_curve, measured)
+        drawn["answered"] = charts.answered_figure(evaluation.answered_curve, measured)
     if evaluation.roc_curve is not None:
         ((positive, curve),) = evaluation.curves.items()
-        drawn["roc"] = figures.roc_figure(evaluation.roc_curve, measured, positive, view.classes[positive])
-        drawn["positive_class"] = figures.positive_class_figure(curve, measured, positive)
+        drawn["roc"] = charts.roc_figure(evaluation.roc_curve, measured, positive, view.classes[positive])
+        drawn["positive_class"] = charts.positive_class_figure(curve, measured, positive)
     elif evaluation.curves:
         details = (view.classes, measured["per_class"], view.metrics["thresholds"])
-        drawn["precision_recall"] = figures.precision_recall_figure(evaluation.curves, *details)
+        drawn["precision_recall"] = charts.precision_recall_figure(evaluation.curves, *details)
     return drawn
 
 
@@ -134,9 +134,9 @@ def _mistake(view: RunView, mistake: Mistake) -> dict[str, Any]:
     inputs, entry = view.model.inputs, mistake._asdict()
     entry["content"] = [(short(name, 40), short(cell, 200)) for name, cell in mistake.content if cell]
     entry["true"], entry["predicted"] = view.layout.mistake(view.classes, mistake.true, mistake.predicted)
-    entry["photo"] = mistake.photo and figures.photo_url(mistake.photo)
+    entry["photo"] = mistake.photo and charts.photo_url(mistake.photo)
     if mistake.features is not None and isinstance(inputs, PixelInputs):
-        entry["picture"] = figures.picture_url(mistake.features, inputs.shape)
+        entry["picture"] = charts.picture_url(mistake.features, inputs.shape)
     if mistake.features is not None and isinstance(inputs, TokenInputs):
         context = _words(view, mistake.features)
         entry["where"] = f"after “{context}”" if context else "at the start"

@@ -16,7 +16,7 @@ from manyheads.io.output import table_writer
 from manyheads.pipeline.folder import PREDICTIONS
 from manyheads.pipeline.settings import FileSettings
 from manyheads.plots.style import data_url
-from manyheads.report.view import FIGURE_NAMES, console, plain, rendered, shown, table, write_page
+from manyheads.report.view import METRIC_NAMES, console, plain, rendered, shown, table, write_page
 
 _MOST_PICTURES = 12
 
@@ -40,10 +40,10 @@ class Group:
     settings: dict[str, str]
     jobs: list[SweepJob]
 
-    def spread(self, part: str, figure: str) -> tuple[float | None, float | None]:
+    def spread(self, part: str, metric: str) -> tuple[float | None, float | None]:
         """The mean and the standard deviation, as far as there are values for them."""
         parts = [(job.metrics or {}).get(part, {}) for job in self.jobs]
-        values = [measured[figure] for measured in parts if figure in measured]
+        values = [measured[metric] for measured in parts if metric in measured]
         return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
 
     @property
@@ -97,13 +97,13 @@ def _table(groups: list[Group]) -> list[list[str]]:
     if not groups:
         return []
     headline = "macro_f1" if any(group.spread("val", "micro_f1")[0] is not None for group in groups) else "accuracy"
-    columns = [(part, figure) for part in ("val", "test") for figure in ("log_loss", headline)]
+    columns = [(part, metric) for part in ("val", "test") for metric in ("log_loss", headline)]
     columns = [("shared_val", "log_loss"), *columns] if groups[0].spread("shared_val", "log_loss")[0] else columns
-    names = [f"{part.replace('_', ' ')} {figure.replace('_', ' ').replace('f1', 'F1')}" for part, figure in columns]
+    names = [f"{part.replace('_', ' ')} {metric.replace('_', ' ').replace('f1', 'F1')}" for part, metric in columns]
 
-    def cell(group: Group, part: str, figure: str) -> str:
-        mean, deviation = group.spread(part, figure)
-        return shown(figure, mean) + ("" if deviation is None else f" ± {shown(figure, deviation)}")
+    def cell(group: Group, part: str, metric: str) -> str:
+        mean, deviation = group.spread(part, metric)
+        return shown(metric, mean) + ("" if deviation is None else f" ± {shown(metric, deviation)}")
 
     return [[*groups[0].settings, "runs", *names, "fit time"]] + [
         [
@@ -120,13 +120,13 @@ def _write_csv(groups: list[Group], failed: list[SweepJob], path: Path) -> None:
     columns: dict[str, list[Any]] = {key: [group.settings[key] for group in groups] for key in groups[0].settings}
     columns["runs"] = [len(group.jobs) for group in groups]
     columns["failed"] = [sum(group.settings.items() <= job.settings.items() for job in failed) for group in groups]
-    for part, figure in [
-        *((part, figure) for part in ("shared_val", "val", "test") for figure in FIGURE_NAMES),
+    for part, metric in [
+        *((part, metric) for part in ("shared_val", "val", "test") for metric in METRIC_NAMES),
         ("fit", "seconds"),
     ]:
-        means, deviations = zip(*(group.spread(part, figure) for group in groups), strict=True)
+        means, deviations = zip(*(group.spread(part, metric) for group in groups), strict=True)
         if any(mean is not None for mean in means):
-            columns |= {f"{part}_{figure}": list(means), f"{part}_{figure}_std": pa.array(deviations, pa.float64())}
+            columns |= {f"{part}_{metric}": list(means), f"{part}_{metric}_std": pa.array(deviations, pa.float64())}
     columns["folders"] = ["|".join(job.folder.name for job in group.jobs) for group in groups]
     with table_writer(path) as write:
         write(pa.table(columns))

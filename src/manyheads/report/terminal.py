@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from manyheads.pipeline.result import Result
-from manyheads.report.view import FIGURE_NAMES, RunView, console, plain, shown, table
+from manyheads.report.view import METRIC_NAMES, RunView, console, plain, shown, table
 
 _MOST_LINES = 30
 
@@ -26,11 +26,11 @@ def print_summary(result: Result, screen: Console) -> None:
             columns = sorted(columns, key=lambda column: not column[1].startswith("left out"))
         screen.print("", table([("Column", "Became"), *_first(columns)], left=2))
     if view.evaluation:
-        screen.print("", table(view.figure_table))
+        screen.print("", table(view.metric_table))
         (header, *rows), text_columns = view.layout.confusion_table(view.classes, view.evaluation.figures)
         screen.print("", table([header, *_first(rows)], left=text_columns))
-    if moved := view.figures.get("moved_columns"):
-        screen.print("", table([("Drifted from training", ""), *_first(list(moved.items()))], left=2))
+    if drift := view.measured.get("moved_columns"):
+        screen.print("", table([("Drifted from training", ""), *_first(list(drift.items()))], left=2))
     for warning in metrics["warnings"]:
         screen.print(plain(f"Warning: {warning}"), style="yellow")
 
@@ -42,9 +42,9 @@ def summary(result: Result) -> str:
 
 def one_line(result: Result) -> str:
     view = RunView(result)
-    figure = view.layout.tiles[0]
-    value = shown(figure, view.evaluation.figures[figure]) if view.evaluation else "unmeasured"
-    return f"{view.title}, seed {result.metrics['seed']}: {view.stage} {FIGURE_NAMES[figure].lower()} {value}"
+    metric = view.layout.tiles[0]
+    value = shown(metric, view.evaluation.figures[metric]) if view.evaluation else "unmeasured"
+    return f"{view.title}, seed {result.metrics['seed']}: {view.stage} {METRIC_NAMES[metric].lower()} {value}"
 
 
 def _first(rows: Sequence[Sequence[object]]) -> list[Sequence[object]]:

@@ -23,12 +23,12 @@ _LARGEST_MATRIX, _MOST_PAIRS = 12, 10
 class ReportLayout:
     singular: str
     plural: str
-    tiles: tuple[str, ...]  # the figures at the top of the page; the first is the headline
-    names: dict[str, str]  # of the figures and stages that are called otherwise here
+    tiles: tuple[str, ...]  # the metrics at the top of the page; the first is the headline
+    names: dict[str, str]  # of the metrics and stages that are called otherwise here
     lead: str  # the template of the page's first sentence
-    confusion_hint: str  # for more classes than the figure can show
-    most_in_figure: int
-    most_in_a_narrow_figure: int  # one of more takes the page's width, and on a phone it scrolls
+    confusion_hint: str  # for more classes than the plot can show
+    most_in_a_plot: int
+    most_in_a_narrow_plot: int  # one of more takes the page's width, and on a phone it scrolls
     confusion_table: Callable[[list[str], dict[str, Any]], tuple[Rows, int]]  # and how many of its columns are text
     mistake: Callable[[list[str], int, int], tuple[str, str]]  # what was true, and what was predicted
 
@@ -68,8 +68,8 @@ CLASSES = ReportLayout(
     names={},
     lead="lead_classes.html",
     confusion_hint="The matrix shows the 30 classes in the most confused pairs. The whole of it is in metrics.json.",
-    most_in_figure=MOST_NAMED_CLASSES,
-    most_in_a_narrow_figure=20,
+    most_in_a_plot=MOST_NAMED_CLASSES,
+    most_in_a_narrow_plot=20,
     confusion_table=_class_confusion,
     mistake=_class_mistake,
 )
@@ -80,8 +80,8 @@ LABELS = ReportLayout(
     names={"accuracy": "Subset accuracy"},
     lead="lead_labels.html",
     confusion_hint="The 30 most frequent labels.",
-    most_in_figure=MOST_LABELS,
-    most_in_a_narrow_figure=4,
+    most_in_a_plot=MOST_LABELS,
+    most_in_a_narrow_plot=4,
     confusion_table=_label_confusion,
     mistake=_label_mistake,
 )
@@ -98,7 +98,7 @@ METHOD_NAMES = {
     "focal": "focal loss",
     "asymmetric": "asymmetric loss",
 }
-FIGURE_NAMES = {
+METRIC_NAMES = {
     "accuracy": "Accuracy",
     "balanced_accuracy": "Balanced accuracy",
     "top_5_accuracy": "Top-5 accuracy",
@@ -123,8 +123,8 @@ _PERCENTAGES = ("precision", "recall", "answered", "coverage", "calibration_erro
 _TWO_CLASS_TILES = ("accuracy", "roc_auc", "average_precision", "log_loss")
 
 
-def shown(figure: str, value: float | None) -> str:
-    is_percentage = figure in _PERCENTAGES or figure.endswith("accuracy")
+def shown(metric: str, value: float | None) -> str:
+    is_percentage = metric in _PERCENTAGES or metric.endswith("accuracy")
     return "" if value is None else f"{value:.2%}" if is_percentage else f"{value:.4f}"
 
 
@@ -132,7 +132,7 @@ class RunView:
     def __init__(self, result: "Result") -> None:
         self.metrics, self.model, self.evaluation = result.metrics, result.model, result.evaluation
         self.classes = [str(name) for name in result.metrics["classes"]]
-        self.figures = result.evaluation.figures if result.evaluation else {}
+        self.measured = result.evaluation.figures if result.evaluation else {}
 
     @property
     def layout(self) -> ReportLayout:
@@ -140,18 +140,18 @@ class RunView:
 
     @property
     def tiles(self) -> tuple[str, ...]:
-        return _TWO_CLASS_TILES if "roc_auc" in self.figures else self.layout.tiles
+        return _TWO_CLASS_TILES if "roc_auc" in self.measured else self.layout.tiles
 
-    def interval(self, figure: str) -> str:
-        return " to ".join(shown(figure, end) for end in self.figures.get("intervals", {}).get(figure, []))
+    def interval(self, metric: str) -> str:
+        return " to ".join(shown(metric, end) for end in self.measured.get("intervals", {}).get(metric, []))
 
     def name_of(self, key: str) -> str:
-        """Of a figure or a stage."""
+        """Of a metric or a stage."""
         if key == "test_before_calibration" and (
             "thresholds" in self.metrics or self.metrics.get("threshold", 0.5) != 0.5
         ):
             return "Test, uncalibrated, at 0.5"
-        return (FIGURE_NAMES | STAGE_NAMES | self.layout.names)[key]
+        return (METRIC_NAMES | STAGE_NAMES | self.layout.names)[key]
 
     @property
     def title(self) -> str:
@@ -164,12 +164,12 @@ class RunView:
         return "test" if "test" in self.metrics else "validation"
 
     @property
-    def figure_table(self) -> list[list[str]]:
-        """A header, then a row for each figure, with a column for each stage and one for the last stage's interval."""
+    def metric_table(self) -> list[list[str]]:
+        """A header, then a row for each metric, with a column for each stage and one for the last stage's interval."""
         stages = [stage for stage in STAGE_NAMES if stage in self.metrics]
         rows = [
             [self.name_of(key), *(shown(key, self.metrics[stage].get(key)) for stage in stages), self.interval(key)]
-            for key in FIGURE_NAMES
+            for key in METRIC_NAMES
         ]
         return [["", *map(self.name_of, stages), "95% interval"], *(row for row in rows if any(row[1:]))]
 
@@ -182,7 +182,7 @@ class RunView:
         facts |= (self._facts_of_the_fit() if "fit" in metrics else {}) | self._facts_of_the_decisions()
         if metrics["is_weighted"]:
             facts["Weights"] = "each row counts by its weight"
-        if sampled := self.figures.get("sampled_rows"):
+        if sampled := self.measured.get("sampled_rows"):
             facts["Sample"] = f"AUC, average precision and the intervals are from {sampled:,} {self.stage} rows"
         return facts
 
@@ -218,7 +218,7 @@ class RunView:
             )
         if "min_confidence" in metrics:
             facts["Unsure"] = f"where the prediction has a probability below {metrics['min_confidence']:.4g}"
-        if by_class := self.figures.get("per_class", {}).get("coverage"):
+        if by_class := self.measured.get("per_class", {}).get("coverage"):
             least, name = min(
                 (share, name) for share, name in zip(by_class, self.classes, strict=True) if share is not None
             )

@@ -39,7 +39,7 @@ def sample(
     Returns:
         The tokens (...), or a pair of those and their log-probabilities (...).
 
-    Example:
+    Examples:
         >>> mh.sample(torch.tensor([[1.0, 3.0, 2.0]]), temperature=0.8, top_k=1)
         tensor([1])
     """
@@ -119,7 +119,7 @@ def temperature_for(
     Returns:
         Temperatures (...).
 
-    Example:
+    Examples:
         >>> mh.temperature_for(torch.tensor([3.0, 2.2, 1.6, 1.0, -0.5, -2.0]), min_probability=0.1)
         tensor(6.07...)
     """

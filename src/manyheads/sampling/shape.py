@@ -43,7 +43,7 @@ def token_probs(
     Returns:
         Probabilities (..., K), in float32 at least.
 
-    Example:
+    Examples:
         >>> mh.token_probs(torch.tensor([1.0, 3.0, 3.0]), top_k=2)
         tensor([0.0000, 0.5000, 0.5000])
     """

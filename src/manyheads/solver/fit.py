@@ -43,7 +43,7 @@ class FitResult(Solution):
         iterations, passes: Steps taken, and passes over the rows.
         search: If rows were held out: the `penalties` that were tried, their `log_losses`, and the `held_out` scores.
 
-    Example:
+    Examples:
         >>> result = mh.fit(mh.SoftmaxHead(4, 3), torch.randn(90, 4), torch.arange(90) % 3, l2=0.01)
         >>> result.status, result.weight.shape
         ('converged', torch.Size([3, 4]))
@@ -103,7 +103,7 @@ def fit(
     Returns:
         A `FitResult`. Anything but `converged` also raises a `ConvergenceWarning`.
 
-    Example:
+    Examples:
         >>> target = torch.arange(300) % 3
         >>> features = torch.randn(300, 8) + 3 * torch.eye(8)[target]
         >>> mh.fit(mh.SoftmaxHead(8, 3), features, target).converged
@@ -149,7 +149,7 @@ def fit_path(
     Returns:
         A `FitResult` for each penalty, in the order given, each with its own `weight` and `bias`.
 
-    Example:
+    Examples:
         >>> path = mh.fit_path(mh.SoftmaxHead(4, 3), torch.randn(90, 4), torch.arange(90) % 3, l2=[1.0, 0.1, 0.01])
         >>> [result.l2 for result in path]
         [1.0, 0.1, 0.01]

@@ -26,7 +26,7 @@ from manyheads.solver.preconditioner import (
 
 _SHARE_OF_PASSES = 0.7
 _ALWAYS_AFFORDABLE = 2**26
-_ADVANCE = 40  # passes. Few fits end within so many on a diagonal alone, so those may be spent on leaving it.
+_ADVANCE = 40  # passes, which a diagonal preconditioner usually needs. So a better one may cost that much.
 _EVERY_ROW = 1e15  # draws, which leave out only the rows that have no curvature to speak of
 _SINGLE_SCORE_ADVANCE = 10  # passes, for its Hessian
 _SHORTEST_HISTORY, _LONGEST_HISTORY = 3, 16

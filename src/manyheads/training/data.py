@@ -36,7 +36,7 @@ class DataModule(LightningDataModule):
     Attributes:
         classes: The K names.
 
-    Example:
+    Examples:
         >>> from manyheads.data import toy2d
         >>> from manyheads.training import DataModule
         >>> features, target = next(iter(DataModule(toy2d(), batch_size=32).train_dataloader()))

@@ -56,7 +56,7 @@ class ClassifierModule(LightningModule):
 
     A checkpoint holds the arguments that are plain values. Give `load_from_checkpoint` the others again.
 
-    Example:
+    Examples:
         >>> from manyheads.training import ClassifierModule
         >>> module = ClassifierModule(mh.SoftmaxHead(32, 5), torch.nn.Linear(16, 32), l2=1e-4, label_smoothing=0.1)
         >>> module(torch.randn(8, 16)).shape

@@ -28,7 +28,7 @@ class LinearProbe(Callback):
         l2: As in `manyheads.fit`. A number is quicker than the search.
         every_n_epochs: How often to probe.
 
-    Example:
+    Examples:
         >>> from manyheads.training import LinearProbe
         >>> train, test = ([(torch.randn(50, 8), torch.arange(50) % 3)] for _ in range(2))
         >>> callbacks = [LinearProbe(train, test, backbone="encoder")]

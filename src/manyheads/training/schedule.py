@@ -25,7 +25,7 @@ def warm_cosine(optimizer: Optimizer, total_steps: int, warmup: float = 0.05) ->
         total_steps: The length of training.
         warmup: A share of that.
 
-    Example:
+    Examples:
         >>> from manyheads.training import ClassifierModule, warm_cosine
         >>> module = ClassifierModule(mh.SoftmaxHead(16, 5), scheduler=warm_cosine)
     """

@@ -162,11 +162,11 @@ def _share(split: Split, ranks: Ranks) -> Split:
 
 def _gathered(own: Scored, own_rows: Tensor, ranks: Ranks, device: torch.device) -> Scored:
     """On the first rank: the blocks of all, with their rows numbered as in the whole split."""
-    blocks = [_moved(block._replace(rows=own_rows[block.rows.cpu()]), torch.device("cpu")) for block in own]
+    blocks = [_to_device(block._replace(rows=own_rows[block.rows.cpu()]), torch.device("cpu")) for block in own]
     parts: Any = [None] * ranks.count if ranks.index == 0 else None
     distributed.gather_object(blocks, parts)
-    return [_moved(block, device) for part in parts or [] for block in part]
+    return [_to_device(block, device) for part in parts or [] for block in part]
 
 
-def _moved(block: ScoredBlock, device: torch.device) -> ScoredBlock:
+def _to_device(block: ScoredBlock, device: torch.device) -> ScoredBlock:
     return ScoredBlock._make(None if tensor is None else tensor.to(device) for tensor in block)

@@ -1,4 +1,4 @@
-"""The figures that only a report has: of the course of the fit, of all thresholds, and of weights as images."""
+"""The plots that only a report has: of the course of the fit, of all thresholds, and of weights as images."""
 
 import io
 import math
