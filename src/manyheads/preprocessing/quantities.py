@@ -15,8 +15,8 @@ from manyheads.preprocessing.terms import Finding, Profile, all_missing, drift_o
 
 _FEWEST_STRAYS_TO_REFUSE, _FEWEST_MISSING_TO_MARK = 6, 10
 _ROUNDING = 1e-12  # of a value, within which another is the same
-# The usual range leaves out a few rows at each end. The bounds lie outside it by this share of its width, and a value is
-# wild if it lies outside those by so many times theirs.
+# The usual range leaves out a few rows at each end. The bounds lie outside it by a share of its width. A value is wild
+# if it lies outside the bounds by so many times their own width.
 _BOUNDS, _WILD = 0.5, 4.75
 
 
