@@ -89,7 +89,7 @@ class OrthantNewton:
             trial = objective.evaluate(point.at + move * torch.from_numpy(length[:, None]).to(move))
             allowed = point.value * (1 + objective.rounding) - _SUFFICIENT_GAIN * length * predicted
             if (is_accepted := trial.value <= allowed).all():
-                self._damping = (self._damping / (length * model.length) ** 2 / 4).clip(1e-8, 1e12)
+                self._damping = (self._damping / (4 * length**2 * model.length)).clip(1e-8, 1e12)
                 return trial, float(predicted.sum())
             length[~is_accepted] /= 2
         return point, math.inf
