@@ -29,7 +29,7 @@ _KEPT_SHARE = 1 / 4  # of the budget
 # In multiplications: the small operations of one conjugate gradient, and an entry that is read for few scores.
 _FEWEST_DRAWS, _DRAWS_PER_WEIGHT, _ROW_COST = 4096, 48, 30
 _SAMPLED_STEPS = 15  # after which a sample is taken to miss what matters
-_CALL_COST, _ENTRY_COST, _USUAL_GRADIENTS = 1e7, 16, 10
+_CALL_COST, _ENTRY_COST, _USUAL_GRADIENTS = 1e7, 16, 4
 
 
 class OrthantNewton:
