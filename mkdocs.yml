@@ -3,6 +3,7 @@ use_directory_urls: false  # so that the site also opens from a folder
 theme:
   font: false
   features: [navigation.sections, content.code.copy]
+extra_css: [style.css]
 markdown_extensions:
   - pymdownx.highlight:
       default_lang: text
@@ -18,10 +19,13 @@ plugins:
         python:
           paths: [src]
           options:
-            docstring_options: {warnings: false}
+            docstring_options: {warnings: false, returns_multiple_items: false, returns_named_value: false}
+            docstring_section_style: list
             filters: ["!^_"]
             heading_level: 3
             members_order: source
+            merge_init_into_class: true
+            separate_signature: true
             show_root_heading: true
             show_root_full_path: false
             show_source: false

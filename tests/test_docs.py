@@ -27,6 +27,8 @@ the prefix `data.`, and a group is a dict: `fit={"kind": "sgd", "patience": 3}`.
 
 Paths, column names and prompts need no Hydra escaping. Under `-m`, a comma starts a sweep, unless it is inside brackets
 or inner quotes. `--cfg job` prints the config that a command line makes.
+
+`train` also chooses one of each group: `data=toy2d`, `method=softmax`, `fit=exact` and `backbone=none` by default.
 """
 CHOICES_INTRO = """
 ## Choices
@@ -109,10 +111,10 @@ def choice_row(file):
 
 def keys_page():
     sections = {"manyheads train": COMMANDS["train"]} | {name: keys for name, (_, keys) in GROUPS.items()}
-    sections |= {f"manyheads {name}": keys for name, keys in COMMANDS.items()}
+    others = [keys_section(f"manyheads {name}", keys) for name, keys in COMMANDS.items() if name != "train"]
     files = sorted(file for group in ("data", "method", "backbone") for file in (ROOT / "conf" / group).glob("*.yaml"))
     tables = map(keys_section, sections, sections.values())
-    return "".join([KEYS_INTRO, *tables, CHOICES_INTRO, *map(choice_row, files)])
+    return "".join([KEYS_INTRO, *tables, CHOICES_INTRO, *map(choice_row, files), *others])
 
 
 def test_the_page_of_keys_is_made_from_the_settings():

@@ -198,7 +198,7 @@ def train(
         method: A name, such as "softmax", "ovr", "ovo" or "multilabel"; a subclass of `Head`; or a head,
             which is copied.
         backbone: "mlp"; or a module from the encoded rows to the head's features, which is copied.
-        settings: The keywords below. A group takes a dict, as in
+        settings: The command's config keys, without the prefix `data.`. A group takes a dict, as in
             `fit={"kind": "sgd", "patience": 3}` and `trainer={"max_epochs": 5}`.
 
     Returns:

@@ -141,6 +141,7 @@ def test_rows_that_stand_once_with_their_count():
     frame["y"] = rng.random(9000) < expit(2 * (frame.sex == "f") - (frame.deck == "c") - 0.5)
     whole, counted = mh.train(frame, "y"), mh.train(frame.value_counts().reset_index(), "y", weight="count")
     near(counted.model.predict_proba(frame), whole.model.predict_proba(frame), 0.03)
+    assert counted.predictions.index.tolist() == list(range(12))
 
 
 def test_l1_names_the_columns_that_it_keeps():

@@ -135,6 +135,7 @@ def test_ones_own_backbone_on_rows_of_any_shape():
         ({"fit": "newton"}, "choose one of exact, sgd"),
         ({"test_fraction": 0.9}, "test_fraction is 0.9"),
         ({"calibrate": "yes"}, "give true or false"),
+        ({"curves": "yes"}, "give auto or true or false"),
         ({"resume": True}, "resume needs out"),
         ({"coverage_per_class": True}, "such as coverage=0.9"),
         ({"backbone": {"network": {"hidden": [8]}}}, "'hidden' are given, but not what they are for"),
@@ -225,3 +226,15 @@ def test_progress_says_what_is_being_done_and_can_be_turned_off(capsys, monkeypa
     mh.train(plants(), "kind")
     told = capsys.readouterr().err
     assert ("Reading the data" in told, "% of the way" in told, "objective" in told) == (True, True, False)
+
+
+def test_a_plateau_scheduler_in_a_run():
+    scheduler = {"_target_": "torch.optim.lr_scheduler.ReduceLROnPlateau"}
+    fit = {"kind": "sgd", "val_fraction": 0.2, "scheduler": scheduler}
+    assert mh.train(*blobs(distance=3), fit=fit, trainer={"max_epochs": 3}).metrics["test"]["accuracy"] > 0.8
+
+
+def test_na_among_codes_is_a_class():
+    pd.DataFrame({"x": np.arange(90) % 3 + 0.5, "y": ["007", "1.10", "NA"] * 30}).to_csv("codes.csv", index=False)
+    with pytest.warns(mh.DataWarning, match="'NA' is taken as a class"):
+        assert mh.train("codes.csv", "y").model.classes == ["007", "1.10", "NA"]

@@ -63,6 +63,15 @@ def test_shares_of_many_classes_sum_to_the_predicted_logit(method):
     assert shares.bias.groupby(logits.argmax(1).numpy()).std().max() < 1e-4
 
 
+@pytest.mark.parametrize(("method", "classes"), [("softmax", 2), ("multilabel", 3)])
+def test_any_class_or_label_can_be_explained(method, classes):
+    model, rows = trained(method, classes), customers()[:50]
+    for place, name in enumerate(model.classes):
+        near(model.explain(rows, of=name).sum(axis=1), logit(model.predict_proba(rows)[:, place]), 1e-3)
+    with pytest.raises(mh.InputError, match="of is 'other'; choose from"):
+        model.explain(rows, of="other")
+
+
 def test_importance_is_the_mean_size_of_the_shares():
     model = trained()
     importance, sizes = model.importance(), model.explain(customers()).abs().mean()

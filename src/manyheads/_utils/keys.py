@@ -121,7 +121,7 @@ def _expected(one: Field[Any]) -> str:
     choices = [
         name for part in (one.type, *get_args(one.type)) if get_origin(part) is Literal for name in get_args(part)
     ]
-    return " or ".join(choices or ["true", "false"])
+    return " or ".join([*choices, *(["true", "false"] if bool in (one.type, *get_args(one.type)) else [])])
 
 
 def names_in(value: Any) -> list[str]:

@@ -69,6 +69,8 @@ def _overrides(folder: Path) -> dict[str, str]:
 
 
 def _shown(value: Any) -> str:
+    if isinstance(value, bool | None):
+        return json.dumps(value)
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 

@@ -86,7 +86,7 @@ def has_label(column: Column, classes: Sequence[Any] | None) -> np.ndarray:
         return is_filled(column)
     names, indices = distinct(text_of(column), str.casefold)
     others = [name for name in names if name not in ("", *NO_LABEL)] if classes is None else classes
-    are_plain = all(re.fullmatch(r"(?i)-?\d+([.,]\d+)?|true|false", str(name)) for name in others)
+    are_plain = all(re.fullmatch(r"(?i)-?(0|[1-9]\d*)([.,]\d+)?|true|false", str(name)) for name in others)
     return ~np.isin(names, ["", *NO_LABEL] if are_plain else [""])[indices]
 
 

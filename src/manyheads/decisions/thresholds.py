@@ -134,7 +134,7 @@ def _best_cuts(entries: Tensor, positives: Tensor) -> Tensor:
 
 
 class Evidence(NamedTuple):
-    """The same rows under one or two fits, and a demand must hold under each. The first did not see them. The second is
+    """The same rows under one or two fits, and a target must hold under each. The first did not see them. The second is
     the refit that is kept: rows that are alike get one score from it, and all fall on one side of a cut."""
 
     scorings: list[Scored]
@@ -152,23 +152,23 @@ class _Candidates(NamedTuple):
     has_both_outcomes: bool
 
 
-def threshold_for_precision(predictor: Predictor, held_out: Evidence, positive: int, demand: float) -> float:
+def threshold_for_precision(predictor: Predictor, held_out: Evidence, positive: int, wanted: float) -> float:
     """The cut that finds the most positive rows at that precision."""
     candidates = _of_a_class(predictor, held_out, positive)
-    meets = _meets(candidates, demand, "min_precision")
+    meets = _meets(candidates, wanted, "min_precision")
     place = int((meets & (candidates.recall == candidates.recall[meets].max())).nonzero()[0])
-    _warn_if_loose(demand, int(candidates.rows[place]), "min_precision")
+    _warn_if_loose(wanted, int(candidates.rows[place]), "min_precision")
     return float(candidates.cut[place])
 
 
-def threshold_for_recall(predictor: Predictor, held_out: Evidence, positive: int, demand: float) -> float:
+def threshold_for_recall(predictor: Predictor, held_out: Evidence, positive: int, wanted: float) -> float:
     """The highest cut that finds that share of the positive rows."""
     candidates = _of_a_class(predictor, held_out, positive)
-    _warn_if_loose(demand, sum(int((block.target == positive).sum()) for block in held_out.scorings[0]), "min_recall")
-    return max(candidates.cut[candidates.recall >= demand - _ROUNDING].tolist(), default=0.0)
+    _warn_if_loose(wanted, sum(int((block.target == positive).sum()) for block in held_out.scorings[0]), "min_recall")
+    return max(candidates.cut[candidates.recall >= wanted - _ROUNDING].tolist(), default=0.0)
 
 
-def confidence_for_accuracy(predictor: Predictor, held_out: Evidence, demand: float) -> float:
+def confidence_for_accuracy(predictor: Predictor, held_out: Evidence, wanted: float) -> float:
     """The least confidence from which on the predictions are that accurate; no less than any that was seen."""
 
     def outcomes(block: ScoredBlock) -> tuple[Tensor, Tensor]:
@@ -179,8 +179,8 @@ def confidence_for_accuracy(predictor: Predictor, held_out: Evidence, demand: fl
         return predictor.confidence(block.scores), is_right
 
     candidates = _candidates(held_out, outcomes)
-    place = int(_meets(candidates, demand, "min_accuracy").nonzero()[-1])
-    _warn_if_loose(demand, int(candidates.rows[place]), "min_accuracy")
+    place = int(_meets(candidates, wanted, "min_accuracy").nonzero()[-1])
+    _warn_if_loose(wanted, int(candidates.rows[place]), "min_accuracy")
     return max(float(candidates.cut[place]), candidates.lowest_probability)
 
 
@@ -213,21 +213,21 @@ def _candidates(held_out: Evidence, outcomes: Callable[[ScoredBlock], tuple[Tens
     return _Candidates(cuts, rows.long(), precision, recall, float(probs[-1]), rankings[0].has_both_outcomes)
 
 
-def _meets(candidates: _Candidates, demand: float, key: str) -> Tensor:
+def _meets(candidates: _Candidates, wanted: float, key: str) -> Tensor:
     rows, reached = candidates.rows, candidates.precision.masked_fill(candidates.rows < _FEWEST_ROWS, -1)
     if reached.max() < 0:
         raise InputError(f"{key} needs {_FEWEST_ROWS} held-out rows, and there are {rows[-1]}. Give more rows.")
-    if not (meets := reached >= demand - _ROUNDING).any():
+    if not (meets := reached >= wanted - _ROUNDING).any():
         best = int((reached == reached.max()).nonzero()[-1])
         raise InputError(
-            f"{key}={demand} cannot be met. The best is {math.floor(1000 * reached[best]) / 1000}, on "
+            f"{key}={wanted} cannot be met. The best is {math.floor(1000 * reached[best]) / 1000}, on "
             f"{rows[best]:,} of the {rows[-1]:,} held-out rows. Ask for no more than that."
         )
     return meets
 
 
-def _warn_if_loose(demand: float, rows: int, key: str) -> None:
-    least, _ = share_interval(demand, rows)
-    if least < demand - _TOLERATED_SHORTFALL:
-        message = f"{key}={demand} rests on {rows:,} held-out rows, so new rows may give as little as {least:.2f}."
+def _warn_if_loose(wanted: float, rows: int, key: str) -> None:
+    least, _ = share_interval(wanted, rows)
+    if least < wanted - _TOLERATED_SHORTFALL:
+        message = f"{key}={wanted} rests on {rows:,} held-out rows, so new rows may give as little as {least:.2f}."
         warn(DataWarning(message), stacklevel=2)

@@ -189,12 +189,16 @@ class Model(nn.Module):
         scores = self.head.score_names(self.classes)
         return pd.DataFrame(weights, self.inputs.feature_names, scores, copy=True).rename_axis("feature")
 
-    def explain(self, rows: Any, **options: Any) -> Any:
-        """Each column's exact share of each prediction, measured from its mean share in training.
+    def explain(self, rows: Any, *, of: Any = None, **options: Any) -> Any:
+        """What each column adds to each prediction: measured from its mean in training, or in an array from 0.
+
+        Args:
+            rows, options: As in `predict`.
+            of: The class or label to explain. By default the positive class, the predicted one or the likeliest label.
 
         Returns:
             A DataFrame with a row for each of N rows, and a column for each column and pair that the model reads, and
-            "bias". A row sums to the calibrated log-odds of the positive class, or else to the predicted class's logit.
+            "bias". A row sums to the calibrated log-odds of one of two classes, or else to the calibrated logit.
 
         Examples:
             >>> table = {"soil": ["clay", "sand"] * 20, "plant": ["fern", "pine"] * 20}
@@ -203,8 +207,10 @@ class Model(nn.Module):
         """
         import pandas as pd
 
+        if of is not None and of not in self.classes:
+            raise InputError(f"of is {of!r}; choose from {listed(self.classes, 30)}.")
         explainer, index = Explainer(self), rows.index if isinstance(rows, pd.DataFrame) else None
-        shares = explainer.shares(self._encoded(rows, options))
+        shares = explainer.shares(self._encoded(rows, options), None if of is None else self.classes.index(of))
         return pd.DataFrame(shares, index, [*explainer.names, BIAS])
 
     def importance(self, rows: Any = None) -> Any:

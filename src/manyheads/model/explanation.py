@@ -46,11 +46,12 @@ class Explainer:
         self._mean = torch.from_numpy(self._profile.mean if self._profile else np.zeros(len(self._owners)))
         self._mean_shares = self._by_column(self.weight * self._mean)
 
-    def shares(self, features: Matrix) -> np.ndarray:
-        """(N, columns + 1) for encoded rows, with the bias last."""
+    def shares(self, features: Matrix, of: int | None = None) -> np.ndarray:
+        """(N, columns + 1) for encoded rows, with the bias last. They are `of` one class, if that is given."""
         runs = slices(len(features), rows_within(_BLOCK_ENTRIES, features.row_entries + len(self.names)))
-        parts = [self._shares_of(features.take(run).cpu()) for run in runs]
-        return np.concatenate(parts) if parts else np.zeros((0, len(self.names) + 1))
+        parts = [self._shares_of(features.take(run).cpu(), of) for run in runs]
+        shares = np.concatenate(parts) if parts else np.zeros((0, len(self.names) + 1))
+        return shares if of is None or self._model.positive_index in (None, of) else -shares
 
     def importance(self, features: Matrix | None) -> dict[str, float]:
         """The mean size of each column's share, in these rows or else in those of training."""
@@ -72,10 +73,8 @@ class Explainer:
 
     def effect(self, name: str) -> Effect:
         if not self.has_an_effect(name):
-            raise InputError(
-                f"{name!r} is no column of numbers, dates, categories or words in a table. "
-                f"The model reads {listed(self.names, 30)}."
-            )
+            shown = listed([one for one in self.names if self.has_an_effect(one)], 30) or "none"
+            raise InputError(f"{name!r} is no column of numbers, dates, categories or words. This model has {shown}.")
         schema = self._model.inputs
         spans = [(term, span) for term, span in schema.spans() if term.name == name]
         (first, span), terms = spans[0], [term for term, _ in spans]
@@ -107,12 +106,13 @@ class Explainer:
             (slopes,) = torch.autograd.grad(logits[positive] - logits[1 - positive], scores)
         return slopes[None].cpu().double() @ head.weight.detach().cpu().double()
 
-    def _shares_of(self, block: Tensor) -> np.ndarray:
+    def _shares_of(self, block: Tensor, of: int | None) -> np.ndarray:
         head, positive = self._model.head, self._model.positive_index
         scores = self._model.encoded_scoring(Matrix(block)).read(torch.clone)
         logits = self._predictor.logits(scores).cpu().double()
         if positive is None:
             chosen = logits.argmax(1) if head.multilabel else self._predictor.decide(scores).cpu()
+            chosen = chosen if of is None else torch.full_like(chosen, of)
             calibration = self._predictor.calibration
             own = head._by_class(scores.T).T.cpu().double() / float(head.temperature)
             own += 0 if calibration.prior_shift is None else calibration.prior_shift.cpu()

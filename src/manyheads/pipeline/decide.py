@@ -24,7 +24,7 @@ from manyheads.pipeline.result import HeldOut
 from manyheads.pipeline.settings import TrainSettings
 from manyheads.solver.fit import fit
 
-_DEMANDS = ("min_precision", "min_recall", "min_accuracy")
+_TARGETS = ("min_precision", "min_recall", "min_accuracy")
 _LEAST_SLOPE = 0.05
 
 
@@ -54,7 +54,7 @@ def check_validation(settings: TrainSettings, splits: Splits) -> None:
     elif splits.folds is not None:
         target = splits.train.target[splits.folds >= 0]
     else:
-        if key := next((key for key in _DEMANDS if getattr(settings, key) is not None), None):
+        if key := next((key for key in _TARGETS if getattr(settings, key) is not None), None):
             raise InputError(f"{key} is chosen on validation rows, and this run has none. Give some, or more rows.")
         return
     if target.ndim == 1 and len(target.unique()) == 1:
@@ -72,9 +72,9 @@ def decide(model: Model, val: HeldOut | None, was_refitted: bool, settings: Trai
         model.threshold = settings.threshold
     elif val and head.multilabel and settings.tune_thresholds:
         tune_thresholds_scored(head, val.scored, needs_evidence=True, groups=val.split.units)
-    if val and any(getattr(settings, key) is not None for key in _DEMANDS):
+    if val and any(getattr(settings, key) is not None for key in _TARGETS):
         scorings = [val.scored, _scored_by(model, val)] if was_refitted else [val.scored]
-        _meet_demands(model, Evidence(scorings, val.split.weight), settings)
+        _meet_targets(model, Evidence(scorings, val.split.weight), settings)
 
 
 def recentred(head: Head, held_out: Scored) -> Scored:
@@ -101,7 +101,7 @@ def _scored_by(model: Model, val: HeldOut) -> Scored:
     return model.score(val.split.features, val.split.target, sample_weight=is_held_out)
 
 
-def _meet_demands(model: Model, held_out: Evidence, settings: TrainSettings) -> None:
+def _meet_targets(model: Model, held_out: Evidence, settings: TrainSettings) -> None:
     positive = model.positive_index
     if settings.min_precision is not None and positive is not None:
         model.threshold = threshold_for_precision(model.predictor(), held_out, positive, settings.min_precision)

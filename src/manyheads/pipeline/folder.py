@@ -20,7 +20,7 @@ _LONGEST_LIST = 100_000
 _LOCK = ".lock"
 _PICTURES = ("report.html", "confusion_matrix.png", "decision_regions.png")
 _OF_A_SWEEP = ("summary.csv", SWEEP_RECORD, "[0-9]*/metrics.json")
-# The checksums stand for the paths, so files may move. A demand that could not be met may be lowered.
+# The checksums stand for the paths, so files may move. A target that could not be met may be lowered.
 _FREE_TO_DIFFER = (
     "out",
     "progress",

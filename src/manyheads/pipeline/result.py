@@ -266,10 +266,9 @@ class Trained(Result):
                 write(joined.take(self._order()).select(in_order(joined.column_names)))
 
     def _order(self) -> np.ndarray:
-        """That of the input, from which several splits may have been drawn."""
-        return np.concatenate(
-            [self.held_out[name].order[part.rows] for name, part in self.predictions.items()]
-        ).argsort()
+        """That of the input. A row whose count was spread over the splits is listed for its first copy alone."""
+        places = np.concatenate([self.held_out[name].order[part.rows] for name, part in self.predictions.items()])
+        return np.unique(places, return_index=True)[1]
 
 
 def verdict(measured: dict[str, Any], metrics: dict[str, Any]) -> str | None:

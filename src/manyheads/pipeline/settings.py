@@ -22,7 +22,7 @@ SEED = Rule("a whole number from 0 to 4294967295", lambda seed: 0 <= seed < 2**3
 PENALTY = Rule("auto, or a number that is 0 or more", lambda l2: 0 <= l2 < math.inf)
 AUTO_COUNT = Rule("auto, or a whole number from 0", lambda count: count >= 0)
 FOLDS = Rule("a whole number from 2 to 100", lambda count: 2 <= count <= 100)
-DEMAND = Rule("a share above 0, up to 1", lambda share: 0 < share <= 1)
+TARGET = Rule("a share above 0, up to 1", lambda share: 0 < share <= 1)
 OPEN_SHARE = Rule("a share above 0 and below 1", lambda share: 0 < share < 1)
 
 
@@ -70,10 +70,10 @@ class ExactSettings(Keys):
 class SGDSettings(Keys):
     prefix: ClassVar[str] = "fit."
     kind: Literal["sgd"] = key("sgd", "gradient steps under Lightning")
-    batch_size: int | None = key(None, "128, or less where rows are few", COUNT)
+    batch_size: int | None = key(None, "by default 128, or less where rows are few", COUNT)
     val_fraction: float | None = key(None, "hold out this share, in place of the rows that fit=exact would", UP_TO_HALF)
     patience: int | None = key(None, "stop after this many epochs with no gain. The best is kept either way", COUNT)
-    checkpoint_every: int = key(1, "epochs", COUNT)
+    checkpoint_every: int = key(1, "save a checkpoint after so many epochs", COUNT)
     optimizer: Node = key({"_target_": "torch.optim.Adam", "lr": None}, "by default, lr is backbone.lr", NODE)
     scheduler: Node | None = key({"_target_": "manyheads.training.warm_cosine"}, "stepped after each batch", NODE)
 
@@ -85,8 +85,8 @@ class SGDSettings(Keys):
 
 @dataclass(frozen=True, kw_only=True)
 class FinetuneSettings(SGDSettings):
-    kind: Literal["finetune"] = key("finetune", "the exact probe, and then its encoder and head together")  # type: ignore[assignment]
-    batch_size: int | None = key(None, "32", COUNT)
+    kind: Literal["finetune"] = key("finetune", "an exact fit, and then its encoder and head together")  # type: ignore[assignment]
+    batch_size: int | None = key(None, "by default 32", COUNT)
     optimizer: Node = key({"_target_": "torch.optim.Adam", "lr": None}, "lr is the head's, by default 0.001", NODE)
 
 
@@ -107,7 +107,7 @@ class TrainerSettings(Keys):
     """Arguments of Lightning's Trainer. Any that is not named here goes into `others`."""
 
     prefix: ClassVar[str] = "trainer."
-    max_epochs: int | None = key(None, "12, or up to 100 where rows are few. Under fit=finetune, 4", COUNT)
+    max_epochs: int | None = key(None, "by default 12 to 100, or 4 under fit=finetune", COUNT)
     devices: int = key(1, "processes, each with a GPU or a share of the CPU", COUNT)
     precision: Any = key("32-true", "as Lightning spells it. Add other arguments as +trainer.NAME=VALUE")
     logger: Node | None = key(
@@ -137,7 +137,7 @@ class TrainSettings(Keys):
     trainer: TrainerSettings
     encoder: str | None = key(None, "of texts or images: a Hugging Face name, or a folder", TEXT)
     l2: float | Literal["auto"] = key("auto", "auto is chosen by validation, or under fit=sgd is 1e-5", PENALTY)
-    l1: float | Literal["auto"] = key(0.0, "sets weights to exactly 0. Under auto, an l2 of auto is 0", PENALTY)
+    l1: float | Literal["auto"] = key(0.0, "sets weights to exactly 0. l1=auto turns l2=auto into 0", PENALTY)
     curves: bool | Literal["auto"] = key("auto", "let a table's numbers bend; auto does so where it clearly gains")
     pairs: int | Literal["auto"] = key("auto", "how many pairs of a table's columns act together", AUTO_COUNT)
     class_weight: Any = key(None, "balanced weighs all classes alike; '{a: 5, b: 2}' weighs them by name")
@@ -148,15 +148,15 @@ class TrainSettings(Keys):
     positive: Any = key(None, "of two classes, the one to find; by default true, 1 or yes, or else the rarer", TEXT)
     threshold: float | None = key(None, "predict that class, or each label, above this probability", SHARE)
     min_precision: float | None = key(
-        None, "or choose the threshold that gives this precision on held-out rows", DEMAND
+        None, "or choose the threshold that gives this precision on held-out rows", TARGET
     )
-    min_recall: float | None = key(None, "or the one that gives this recall", DEMAND)
-    min_accuracy: float | None = key(None, "mark as unsure the rows that keep the others from this accuracy", DEMAND)
+    min_recall: float | None = key(None, "or the one that gives this recall", TARGET)
+    min_accuracy: float | None = key(None, "mark rows as unsure until the others are this accurate", TARGET)
     coverage: float | None = key(None, "such as 0.9, for prediction sets. Rows are set aside for them", OPEN_SHARE)
     coverage_per_class: bool = key(False, "hold that coverage for each class")
     seed: int = key(0, "of the splits and of training", SEED)
     device: Device = key("auto", "or cpu, or cuda")
-    progress: bool = key(True, "tell on stderr how far long work is")
+    progress: bool = key(True, "show progress on stderr")
     out: str | None = key(None, "the run's folder", TEXT)
     resume: bool = key(False, "finish the interrupted run or sweep in out")
 
@@ -242,7 +242,7 @@ class PredictSettings(ParseOptions):
     )
     reasons: int | None = key(None, "write so many columns with the largest shares of each prediction", COUNT)
     device: Device = key("auto", "or cpu, or cuda")
-    progress: bool = key(True, "tell on stderr how far long work is")
+    progress: bool = key(True, "show progress on stderr")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -256,7 +256,7 @@ class EvaluateSettings(ParseOptions):
     group: Any = key(None, "a column of groups that the intervals respect, if not that of training", TEXT)
     out: str | None = key(None, "a new folder, for report.html, metrics.json and predictions.csv", TEXT)
     device: Device = key("auto", "or cpu, or cuda")
-    progress: bool = key(True, "tell on stderr how far long work is")
+    progress: bool = key(True, "show progress on stderr")
 
     def __post_init__(self) -> None:
         super().__post_init__()

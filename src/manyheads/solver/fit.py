@@ -34,13 +34,16 @@ class FitResult(Solution):
     """What `fit` found.
 
     Attributes:
-        weight, bias: (M, D) and (M,), in the precision of the fit. The bias is 0 for a head that has none.
-        l2, l1: The penalties, as given or as chosen.
+        weight: (M, D), in the precision of the fit.
+        bias: (M,), which is 0 for a head that has none.
+        l2: As given or as chosen.
+        l1: Likewise.
         objective: Its value at this solution.
         converged: Whether that is within `tol` of the optimum.
         status: "converged", "separable", "stalled" or "out of iterations".
         gap: The estimated distance to the optimum, relative to the objective.
-        iterations, passes: Steps taken, and passes over the rows.
+        iterations: The steps that were taken.
+        passes: Over the rows.
         search: If rows were held out: the `penalties` that were tried, their `log_losses`, and the `held_out` scores.
 
     Examples:

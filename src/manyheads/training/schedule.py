@@ -50,8 +50,7 @@ def scheduler_config(
     named: dict[str, Any]
     positional, named = ([], {own.name: optimizer}) if own.kind is own.KEYWORD_ONLY else ([optimizer], {})
     if length is not None:
-        interval = interval or "step"
-        named[length.name] = _length_of_training(trainer, interval)
+        named[length.name] = _length_of_training(trainer, interval or "step")
     had_several_rates = _has_several_rates(optimizer, "lr")
     scheduler = make(*positional, **named)
     if had_several_rates and not _has_several_rates(optimizer, "initial_lr"):
@@ -63,11 +62,11 @@ def scheduler_config(
         if scheduler.mode != "min" or interval == "step":
             raise InputError("ReduceLROnPlateau follows the loss after each epoch; leave out mode and the interval.")
         return {"scheduler": scheduler, **_timing_of_a_plateau(trainer)}
-    if interval is None:
+    if interval is None and length is None:
         raise InputError(
             f"{type(scheduler).__name__} could count epochs or steps; give scheduler_interval='epoch' or 'step'."
         )
-    return {"scheduler": scheduler, "interval": interval}
+    return {"scheduler": scheduler, "interval": interval or "step"}
 
 
 def _has_several_rates(optimizer: Optimizer, name: str) -> bool:
