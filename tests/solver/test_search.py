@@ -145,6 +145,22 @@ def test_the_result_does_not_keep_the_features_alive(budget):
         near(block.scores, expected[block.rows], 0.5)
 
 
+@pytest.mark.parametrize("penalties", [{"l2": 0.01}, {"l2": "auto"}, {"l2": 0, "l1": 0.01}])
+@pytest.mark.parametrize("shape", [(100, 8), (9000, 130), (100, 2000)])
+def test_a_fit_frees_its_features_without_the_garbage_collector(shape, penalties):
+    features, target = blobs(*shape)
+    features = features.numpy().copy()
+    alive, head = weakref.ref(features), mh.SoftmaxHead(shape[1], 4)
+    mh.fit(head, features.copy(), target, **penalties)  # a first import holds on to the frames that caused it
+    gc.disable()
+    try:
+        mh.fit(head, features, target, **penalties)
+        del features
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
 def test_groups_may_have_no_name():
     features, target = blobs(90)
     assert mh.fit(mh.SoftmaxHead(5, 4), features, target, groups=[None, *"abcdefgh"] * 10).converged

@@ -14,7 +14,7 @@ from manyheads.solver.objective import Objective
 from manyheads.solver.orthant import OrthantNewton
 from manyheads.solver.problem import Basis, Parameters, Penalty, Problem
 from manyheads.solver.small import NewtonSteps
-from manyheads.solver.stopping import FLOAT32_TOL, Goal, Outcome, Status, Watcher, gap_bound
+from manyheads.solver.stopping import FLOAT32_TOL, Goal, Outcome, Status, gap_bound
 
 # Times the objective that a solution had on its own rows. Under a slight penalty, it can be far off on new ones.
 _POOR_START = 10
@@ -118,9 +118,9 @@ class RegularizationPath:
     def _descend(self, penalty: Penalty, start: Parameters | None, most: float, iteration: int = 0) -> Solution:
         objective = self._objective_under(penalty)
         at, passes = None if start is None else objective.start_from(*self._problem.reduced(start)), objective.passes
-        watch: Watcher = lambda *state: self._report(Progress(penalty.l2, *state))  # noqa: E731
         method = OrthantNewton(objective, self._goal) if penalty.l1 else self._minimiser
-        outcome = method.run(at, watch, most, iteration)
+        report = self._report  # the minimiser keeps its watcher, and a cycle through `self` would keep the features
+        outcome = method.run(at, lambda *state: report(Progress(penalty.l2, *state)), most, iteration)
         return self._solution(objective.solution(outcome.at), penalty, outcome, objective.passes - passes)
 
     def _objective_under(self, penalty: Penalty) -> Objective:
