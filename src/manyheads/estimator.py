@@ -84,7 +84,8 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
             raise InputError(f"C is {self.C!r}; give a number above 0.")
         if not isinstance(self.l1_ratio, Real) or not 0 <= float(self.l1_ratio) <= 1:
             raise InputError(f"l1_ratio is {self.l1_ratio!r}; give a number from 0, for L2, to 1, for L1.")
-        X, y = validate_data(self, X, y, multi_output=True, **_FEATURES)
+        # The fit refuses NaN and infinity itself, without another pass over the features.
+        X, y = validate_data(self, X, y, multi_output=True, ensure_all_finite=False, **_FEATURES)
         weight = None if sample_weight is None else _checked_weight(sample_weight, X.shape[0])
         method, target, weight = self._read_target(y, weight)
         options = {"decision": "coupling"} if method == "ovo" else {}
@@ -186,8 +187,7 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
             self.classes_ = np.arange(y.shape[1])
             return "multilabel", y, weight
         y = y if y.ndim == 1 else column_or_1d(y, warn=True)
-        self.classes_ = np.unique(y)
-        target = np.searchsorted(self.classes_, y)
+        self.classes_, target = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise InputError(f"y holds only one class, {self.classes_[0]!r}; a classifier needs at least 2.")
         if self.class_weight is not None and weight is None:
