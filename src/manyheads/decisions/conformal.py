@@ -11,7 +11,7 @@ from torch import Tensor
 from manyheads.errors import InputError, listed
 from manyheads.heads.base import Head
 from manyheads.heads.fitted import check_applies
-from manyheads.heads.scored import Scored, held_out_rows
+from manyheads.heads.scored import Scored, for_each_row, held_out_rows
 
 # A row that ties with the cut-off must stay in although another batch size rounds its score another way.
 _ROUNDING = 1e-5
@@ -43,11 +43,11 @@ def conformalize(head: Any, features: Any, target: Any, *, coverage: float = 0.9
 
 def conformalize_scored(head: Head, held_out: Scored, coverage: float, per_class: bool) -> None:
     predictor = head.predictor(before="cutoffs")
-    classes = torch.cat([block.target for block in held_out])
-    if classes.ndim != 1:
+    if next(iter(held_out)).target.ndim != 1:
         raise InputError("conformalize needs each row's true class; give indices, not probabilities.")
+    classes, losses = for_each_row(held_out, lambda one: (one.target, predictor.log_losses(one.scores, one.target)))
     check_enough_rows(classes, range(head.num_classes), coverage, per_class)
-    log_probs = -torch.cat([predictor.log_losses(block.scores, block.target)[:, 0] for block in held_out])
+    log_probs = -losses[:, 0]
     groups = log_probs[classes.argsort()].split(classes.bincount().tolist()) if per_class else [log_probs]
     cutoffs = torch.stack([group.sort().values[_rank(len(group), coverage) - 1] for group in groups])
     head.record_fitted(cutoffs=cutoffs * (1 + _ROUNDING))

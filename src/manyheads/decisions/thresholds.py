@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from manyheads.errors import DataWarning, InputError, warn
 from manyheads.heads.base import Head
 from manyheads.heads.fitted import check_applies
 from manyheads.heads.predictor import Predictor
-from manyheads.heads.scored import Scored, ScoredBlock, held_out_rows
+from manyheads.heads.scored import Scored, ScoredBlock, count_rows, for_each_row, held_out_rows
 from manyheads.metrics.ranking import ThresholdCurve, share_interval
 
 FEWEST_POSITIVES = 10
@@ -62,10 +63,10 @@ def tune_thresholds_scored(
     """If it `needs_evidence`, a label keeps 0.5 unless the rows show that it is learnt, and that its cut gains."""
     predictor = head.predictor(before="thresholds")
     thresholds = next(iter(held_out)).scores.new_empty(head.num_classes)
-    positives = torch.stack([(block.target > 0.5).sum(0) for block in held_out]).sum(0)
+    positives = reduce(torch.add, ((block.target > 0.5).sum(0) for block in held_out))
     rare = positives < max(1, min_positives)
     pooled = rare if positives[rare].sum() >= max(1, min_positives) else torch.ones_like(rare)
-    rows = sum(len(block.rows) for block in held_out)
+    rows = count_rows(held_out)
     pool, pool_positives = thresholds.new_empty(3, 0), thresholds.new_zeros(1)
     for labels in slices(head.num_classes, rows_within(_MOST_ENTRIES, rows)):
         entries = _entries(predictor, held_out, labels).to(thresholds.dtype)
@@ -87,7 +88,7 @@ def tune_thresholds_scored(
 def _are_carried(predictor: Predictor, held_out: Scored, cuts: Tensor, rare: Tensor, groups: Tensor | None) -> Tensor:
     """(K,) booleans. F1 alone is no evidence: for a label of mere noise, it is best to say yes to every row. The rare
     labels share their cut, and so their evidence."""
-    carried, rows = torch.zeros_like(rare), sum(len(block.rows) for block in held_out)
+    carried, rows = torch.zeros_like(rare), count_rows(held_out)
     pooled = cuts.new_zeros(_TERMS, 1, rows, dtype=torch.float64)
     for labels in slices(len(cuts), rows_within(_MOST_ENTRIES // _TERMS, rows)):
         probs, positive, weight = _entries(predictor, held_out, labels).double()
@@ -113,12 +114,13 @@ def _gains_exceed_noise(terms: Tensor, groups: Tensor | None) -> Tensor:
 
 def _entries(predictor: Predictor, held_out: Scored, labels: slice) -> Tensor:
     """(3, labels, rows): the probability, the weight as a positive, and the weight as a prediction."""
-    parts = []
-    for block in held_out:
+
+    def read(block: ScoredBlock) -> tuple[Tensor, ...]:
         target, weight = block.target[:, labels], block.weight[:, None]
         probs = predictor.probabilities(block.scores)[:, labels]
-        parts.append(torch.stack([probs, weight.where(target > 0.5, 0), weight.where(target >= 0, 0)]).mT)
-    return torch.cat(parts, -1)
+        return probs, weight.where(target > 0.5, 0), weight.where(target >= 0, 0)
+
+    return torch.stack([part.T for part in for_each_row(held_out, read)])
 
 
 def _best_cuts(entries: Tensor, positives: Tensor) -> Tensor:
@@ -200,8 +202,7 @@ def _candidates(held_out: Evidence, outcomes: Callable[[ScoredBlock], tuple[Tens
     """A cut lies halfway between two neighbouring probabilities."""
     rankings = []
     for scored in held_out.scorings:
-        blocks = [(block.rows, *outcomes(block)) for block in scored]
-        rows, probs, is_hit = (torch.cat(parts).cpu() for parts in zip(*blocks, strict=True))
+        rows, probs, is_hit = map(Tensor.cpu, for_each_row(scored, lambda block: (block.rows, *outcomes(block))))
         weight = torch.ones_like(probs) if held_out.weight is None else held_out.weight[rows]
         rankings.append(ThresholdCurve.of(probs.double(), is_hit, weight))
     probs = torch.cat([one.probability for one in rankings]).unique().flip(0)

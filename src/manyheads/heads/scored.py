@@ -93,6 +93,23 @@ class ScoredRows:
                     yield ScoredBlock.of(self._task, own, scores)
 
 
+def count_rows(scored: Scored) -> int:
+    return len(scored) if isinstance(scored, ScoredRows) else sum(len(block.rows) for block in scored)
+
+
+def for_each_row(scored: Scored, read: Callable[[ScoredBlock], Sequence[Tensor]]) -> list[Tensor]:
+    """The tensors (n, ...) that `read` gives for a block, for all rows. They are written into place, since small
+    tensors that outlived their block would fragment the heap, at the cost of one block's scores for each."""
+    wholes: list[Tensor] = []
+    start = 0
+    for parts in map(read, scored):
+        wholes = wholes or [part.new_empty(count_rows(scored), *part.shape[1:]) for part in parts]
+        for whole, part in zip(wholes, parts, strict=True):
+            whole[start : start + len(part)] = part
+        start += len(parts[0])
+    return wholes
+
+
 def is_pinned(scores: Tensor) -> Tensor:
     """(M,): the scores that the solver has pinned, which are the same in every row."""
     return scores[0].abs() == PINNED_SCORE
