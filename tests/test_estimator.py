@@ -104,3 +104,15 @@ def test_a_warm_start_goes_on_from_the_last_fit_unless_its_shape_differs():
     assert classifier.fit(*data()).n_iter_ > 2
     assert classifier.fit(*data()).n_iter_ == 0
     assert classifier.fit(*data(3)).n_iter_ > 2
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("shape", [(20, 3), (9000, 130), (100, 2000)])
+def test_a_fit_that_meets_no_number_leaves_no_model(shape, bad):
+    features, target = np.random.default_rng(0).normal(size=shape), np.arange(shape[0]) % 3
+    classifier = HeadClassifier().fit(features, target)
+    features[11, 1] = bad
+    with pytest.raises(ValueError, match="row 11, column 1"):
+        classifier.fit(features, target + 7)
+    with pytest.raises(ValueError, match="not fitted"):
+        classifier.predict(features[:2])

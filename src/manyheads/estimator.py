@@ -84,6 +84,7 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
             raise InputError(f"C is {self.C!r}; give a number above 0.")
         if not isinstance(self.l1_ratio, Real) or not 0 <= float(self.l1_ratio) <= 1:
             raise InputError(f"l1_ratio is {self.l1_ratio!r}; give a number from 0, for L2, to 1, for L1.")
+        before = vars(self).pop("head_", None)  # if this fit fails, its classes must not name the old head's scores
         # The fit refuses NaN and infinity itself, without another pass over the features.
         X, y = validate_data(self, X, y, multi_output=True, ensure_all_finite=False, **_FEATURES)
         weight = None if sample_weight is None else _checked_weight(sample_weight, X.shape[0])
@@ -92,8 +93,7 @@ class HeadClassifier(ClassifierMixin, BaseEstimator):
         dtype = torch.float64 if X.dtype == np.float64 else torch.float32
         with torch.random.fork_rng([]):  # so that fitting draws nothing from torch's global generator
             head = METHODS[method](X.shape[1], len(self.classes_), self.fit_intercept, "cpu", dtype, **options)
-        before = getattr(self, "head_", None) if self.warm_start else None
-        is_warm = type(before) is type(head) and repr(before) == repr(head)
+        is_warm = self.warm_start and type(before) is type(head) and repr(before) == repr(head)
         if before and is_warm:
             head.load_state_dict(before.state_dict())
         if (device := float64_device(torch.device(self.device))).type != "cpu":
