@@ -20,7 +20,7 @@ ALIGNED_ENTRIES = 8  # which are 16 bytes in half precision
 _GPU_TILE = 128
 Rows = slice | Tensor
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_LEAST_DENSITY = 0.2
+LEAST_DENSITY = 0.2  # below which a table is held sparse
 _CHECKED_AT_ONCE, _TRANSPOSED_AT_ONCE = 2**22, 2**18  # entries
 
 
@@ -306,7 +306,7 @@ def side_by_side(tables: list[Tensor]) -> Tensor:
     from scipy import sparse
 
     held = sum((table.values() if is_sparse(table) else table).numel() for table in tables)
-    if held >= _LEAST_DENSITY * sum(table.numel() for table in tables):
+    if held >= LEAST_DENSITY * sum(table.numel() for table in tables):
         return torch.cat([as_dense(table) for table in tables], 1)
     tables = [table.to_sparse_csr() for table in tables]
     parts = [

@@ -11,7 +11,7 @@ from torch import Tensor
 from manyheads._utils.folds import RowLosses
 from manyheads.heads.base import Head
 from manyheads.heads.predictor import Predictor
-from manyheads.heads.scored import Scored, ScoredBlock, count_rows, for_each_row, held_out_rows, is_pinned, is_unseen
+from manyheads.heads.scored import Scored, ScoredBlock, count_scored, for_each_row, held_out_rows, is_pinned, is_unseen
 from manyheads.losses.rules import one_hot
 
 _LOG_RANGE = 6.0  # on either side of the temperature that brings the scores to a size of 1
@@ -50,7 +50,7 @@ def calibrate(head: Any, features: Any, target: Any, *, sample_weight: Any = Non
 def calibrate_scored(head: Head, held_out: Scored, needs_evidence: bool = False, groups: Tensor | None = None) -> float:
     """If it `needs_evidence`, as for weights that were just fitted, the temperature leaves 1 only as far as the rows
     insist, and only for a gain that exceeds its noise."""
-    rows, raw = count_rows(held_out), head.predictor(before="temperature")
+    rows, raw = count_scored(held_out), head.predictor(before="temperature")
     weight_of_a_row = sum(float(block.weight.sum()) for block in held_out) / rows
     smoothing = _smoothing(sum(_count_errors(raw, block) for block in held_out), rows)
     dtype = torch.float64 if rows * head.out_features < _FLOAT64_SCORES else torch.float32

@@ -14,7 +14,7 @@ from manyheads.errors import DataWarning, InputError, warn
 from manyheads.heads.base import Head
 from manyheads.heads.fitted import check_applies
 from manyheads.heads.predictor import Predictor
-from manyheads.heads.scored import Scored, ScoredBlock, count_rows, for_each_row, held_out_rows
+from manyheads.heads.scored import Scored, ScoredBlock, count_scored, for_each_row, held_out_rows, row_indices
 from manyheads.metrics.ranking import ThresholdCurve, share_interval
 
 FEWEST_POSITIVES = 10
@@ -66,7 +66,7 @@ def tune_thresholds_scored(
     positives = reduce(torch.add, ((block.target > 0.5).sum(0) for block in held_out))
     rare = positives < max(1, min_positives)
     pooled = rare if positives[rare].sum() >= max(1, min_positives) else torch.ones_like(rare)
-    rows = count_rows(held_out)
+    rows = count_scored(held_out)
     pool, pool_positives = thresholds.new_empty(3, 0), thresholds.new_zeros(1)
     for labels in slices(head.num_classes, rows_within(_MOST_ENTRIES, rows)):
         entries = _entries(predictor, held_out, labels).to(thresholds.dtype)
@@ -79,7 +79,7 @@ def tune_thresholds_scored(
     if rare.any():
         thresholds[rare] = _best_cuts(pool[:, None], pool_positives) if pool_positives else 0.5
     if needs_evidence:
-        groups = None if groups is None else groups[torch.cat([block.rows.cpu() for block in held_out])]
+        groups = None if groups is None else groups[row_indices(held_out)]
         thresholds = thresholds.where(_are_carried(predictor, held_out, thresholds, rare, groups), 0.5)
     head.record_fitted(thresholds=thresholds)
     return head.thresholds.clone()
@@ -88,7 +88,7 @@ def tune_thresholds_scored(
 def _are_carried(predictor: Predictor, held_out: Scored, cuts: Tensor, rare: Tensor, groups: Tensor | None) -> Tensor:
     """(K,) booleans. F1 alone is no evidence: for a label of mere noise, it is best to say yes to every row. The rare
     labels share their cut, and so their evidence."""
-    carried, rows = torch.zeros_like(rare), count_rows(held_out)
+    carried, rows = torch.zeros_like(rare), count_scored(held_out)
     pooled = cuts.new_zeros(_TERMS, 1, rows, dtype=torch.float64)
     for labels in slices(len(cuts), rows_within(_MOST_ENTRIES // _TERMS, rows)):
         probs, positive, weight = _entries(predictor, held_out, labels).double()

@@ -93,7 +93,7 @@ class ScoredRows:
                     yield ScoredBlock.of(self._task, own, scores)
 
 
-def count_rows(scored: Scored) -> int:
+def count_scored(scored: Scored) -> int:
     return len(scored) if isinstance(scored, ScoredRows) else sum(len(block.rows) for block in scored)
 
 
@@ -103,11 +103,16 @@ def for_each_row(scored: Scored, read: Callable[[ScoredBlock], Sequence[Tensor]]
     wholes: list[Tensor] = []
     start = 0
     for parts in map(read, scored):
-        wholes = wholes or [part.new_empty(count_rows(scored), *part.shape[1:]) for part in parts]
+        wholes = wholes or [part.new_empty(count_scored(scored), *part.shape[1:]) for part in parts]
         for whole, part in zip(wholes, parts, strict=True):
             whole[start : start + len(part)] = part
         start += len(parts[0])
     return wholes
+
+
+def row_indices(scored: Scored) -> Tensor:
+    """On the CPU, in the order of the blocks."""
+    return for_each_row(scored, lambda block: [block.rows.cpu()])[0]
 
 
 def is_pinned(scores: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from manyheads.decisions.thresholds import (
 )
 from manyheads.errors import DataWarning, InputError, collected_warnings, listed, warn
 from manyheads.heads import Head, MultiLabelHead
-from manyheads.heads.scored import Scored
+from manyheads.heads.scored import Scored, for_each_row, row_indices
 from manyheads.losses.rules import is_solvable
 from manyheads.model import Model, usual_positive
 from manyheads.pipeline.result import HeldOut
@@ -84,8 +84,8 @@ def recentred(head: Head, held_out: Scored) -> Scored:
     if not head.multilabel or head.bias is None or is_solvable(head.task(first.target, (len(first.rows),)).loss):
         return held_out
     blocks, line, priors = list(held_out), MultiLabelHead(1, 1), head.priors
-    scores, target = (torch.cat([getattr(one, name).cpu() for one in blocks]) for name in ("scores", "target"))
-    weight = torch.cat([one.weight.cpu() for one in blocks])[:, None] * (target >= 0)
+    scores, target, weight = for_each_row(blocks, lambda one: (one.scores.cpu(), one.target.cpu(), one.weight.cpu()))
+    weight = weight[:, None] * (target >= 0)
     with collected_warnings():
         options: Any = {"l2": 1 / target.numel(), "sample_weight": weight.flatten(), "distributed": False}
         found = fit(line, scores.reshape(-1, 1), target.clamp(min=0).reshape(-1, 1), **options)
@@ -97,7 +97,7 @@ def recentred(head: Head, held_out: Scored) -> Scored:
 
 
 def _scored_by(model: Model, val: HeldOut) -> Scored:
-    is_held_out = torch.zeros(len(val.split)).index_fill_(0, torch.cat([block.rows.cpu() for block in val.scored]), 1)
+    is_held_out = torch.zeros(len(val.split)).index_fill_(0, row_indices(val.scored), 1)
     return model.score(val.split.features, val.split.target, sample_weight=is_held_out)
 
 

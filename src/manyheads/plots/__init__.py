@@ -6,12 +6,11 @@ from typing import Any
 
 import matplotlib
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 
 from manyheads._utils.matrix import as_tensor
 from manyheads.errors import InputError
-from manyheads.heads.scored import held_out_rows
+from manyheads.heads.scored import for_each_row, held_out_rows
 from manyheads.heads.scoring import Scoring
 from manyheads.metrics.measure import LARGEST_MATRIX, Plane, measure
 from manyheads.metrics.ranking import ThresholdCurve
@@ -125,14 +124,14 @@ def roc(model: Any, features: Any, target: Any, *, names: Sequence[Any] | None =
     """
     scoring = _scoring(model, features, target)
     head, predictor, blocks = scoring.head, scoring.head.predictor(), held_out_rows(scoring)
-    target = torch.cat([block.target for block in blocks]).cpu()
+    (target,) = for_each_row(blocks, lambda block: [block.target.cpu()])
     target = target.argmax(-1) if target.ndim == 2 and not head.multilabel else target
     if head.num_classes == 2 and not head.multilabel:
         shown = [getattr(model, "positive_index", 1)]
     else:
         rows = (target > 0.5).sum(0) if head.multilabel else target.bincount()
         shown = sorted(rows.argsort(descending=True, stable=True)[: len(PALETTE)].tolist())
-    log_odds = torch.cat([predictor.log_odds(block.scores)[:, shown] for block in blocks]).cpu()
+    (log_odds,) = for_each_row(blocks, lambda block: [predictor.log_odds(block.scores)[:, shown].cpu()])
     classes, curves = _names(model, scoring, names), []
     for index, own in zip(shown, log_odds.T, strict=True):
         truth = target[:, index] if head.multilabel else (target == index).float()

@@ -15,7 +15,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from manyheads._utils.matrix import Matrix, rows_within, slices
+from manyheads._utils.matrix import LEAST_DENSITY, Matrix, rows_within, slices
 from manyheads.errors import InputError
 from manyheads.io.dialect import Dialect
 from manyheads.io.formats import ParseOptions, existing_file
@@ -30,7 +30,7 @@ from manyheads.preprocessing.quantities import Number
 from manyheads.preprocessing.terms import Finding, Findings, Profile, Term
 
 _NO_OPTIONS = ParseOptions()
-_MOST_DENSE_CATEGORIES, _LEAST_DENSITY = 256, 0.2
+_MOST_DENSE_CATEGORIES = 256
 _CELLS_AT_ONCE, _CELLS_IN_THE_CACHE = 2**22, 2**18
 _MISSING_COLUMNS = "The model was trained with them, so add them; cells may be empty."
 
@@ -67,7 +67,7 @@ class TableEncoder:
         marks = starts[[number.marks_missing for number in numbers]] + 1
         self.places = [np.concatenate([starts, marks, *map(places, self.numeric.derived)]), *map(places, self.others)]
         mostly_zeros = sum(term.width for term in self.others if not isinstance(term, Vector))
-        self._is_sparse = mostly_zeros > max(_MOST_DENSE_CATEGORIES, (1 - _LEAST_DENSITY) * self._width)
+        self._is_sparse = mostly_zeros > max(_MOST_DENSE_CATEGORIES, (1 - LEAST_DENSITY) * self._width)
         self._block_rows = rows_within(_CELLS_AT_ONCE, self._width - mostly_zeros + len(self.others))
 
     def encode(self, table: Table, dialect: Dialect, findings: Findings) -> Matrix:

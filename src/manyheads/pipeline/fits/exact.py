@@ -106,7 +106,9 @@ def _fit_as_chosen(
 def _scaled(splits: Splits, scales: Tensor, in_place: bool) -> Iterator[Splits]:
     """The training and validation rows. A table's features are ours, and may be too large to copy."""
     parts = {name: split for name in ("train", "val") if (split := getattr(splits, name))}
-    if in_place and not any(split.features.sparse or split.features.chosen is not None for split in parts.values()):
+    if (scales == 1).all():
+        yield splits
+    elif in_place and not any(split.features.sparse or split.features.chosen is not None for split in parts.values()):
         for split in parts.values():
             split.features.table.mul_(scales)
         yield splits
@@ -116,7 +118,7 @@ def _scaled(splits: Splits, scales: Tensor, in_place: bool) -> Iterator[Splits]:
         own: Any = {
             name: replace(one, features=Matrix(scaled(one.features.take(), scales))) for name, one in parts.items()
         }
-        yield replace(splits, **own) if (scales != 1).any() else splits
+        yield replace(splits, **own)
 
 
 def _fit(

@@ -19,6 +19,7 @@ from manyheads._utils.products import affine
 from manyheads.heads import Head
 from manyheads.heads.fitted import Calibration
 from manyheads.heads.scored import Scored
+from manyheads.losses.rules import one_hot
 from manyheads.preprocessing.terms import Term
 from manyheads.solver.fit import cross_validate
 from manyheads.solver.problem import Parameters, Penalty
@@ -87,7 +88,7 @@ class Selection:
         options = {name: self._options[name] for name in ("sample_weight", "class_weight") if name in self._options}
         task = head.task(self._target.to(head.weight.device), (len(self._target),), **options)
         truth = as_dense(self._target).cpu()
-        truth = torch.eye(head.num_classes)[truth] if truth.ndim == 1 else truth.float()
+        truth = (one_hot(truth, head.num_classes) if truth.ndim == 1 else truth).float()
         for place, (name, weights) in enumerate(zip(self._names, candidate.weights, strict=True)):
             features = (_of_fold(candidate.blocks[own], place) for own in weights)
             parts = (
