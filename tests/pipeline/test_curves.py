@@ -185,3 +185,11 @@ def test_a_column_that_is_named_like_a_pair_keeps_its_own_share(tmp_path):
     frame = bent(2000, 0)[0].rename(columns={"e": "b × c"})
     importance = mh.train(frame, "y", out=tmp_path / "run").model.importance()
     assert importance["b × c (derived)"] > 5 * importance["b × c"]
+
+
+def test_with_no_room_for_a_curve_nothing_is_screened_unless_asked(monkeypatch):
+    monkeypatch.setattr("manyheads.pipeline.fits.candidates._MOST_WEIGHTS", 40)  # as 2,500 classes would leave
+    frame = bent(2000, 0)[0]
+    assert ("curve", "a") in kinds(mh.train(frame, "y", curves=True))
+    monkeypatch.delattr("manyheads.pipeline.fits.selection.Selection.residuals")
+    assert {kind for kind, _ in kinds(mh.train(frame, "y"))} == {"number", "categories"}

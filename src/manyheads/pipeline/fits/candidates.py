@@ -30,6 +30,7 @@ PLAIN, CURVES, CODES, PAIRS = "other columns", "curves", "codes", "pairs"
 _MOST_ROWS, _ENOUGH_MINORITY_ROWS = 50_000, 5_000
 # Room for derived features: in all rows together, times the scores, and of curves alone.
 _MOST_ENTRIES, _MOST_WEIGHTS, _MOST_CURVE_FEATURES = 200_000_000, 50_000, 1500
+_LEAST_ROOM = 24  # for a curve and a pair. Thousands of classes leave less, and their residuals would take gigabytes.
 _USUAL_PAIRS = 24
 # The variance of a weight at which each walk starts; for a text, an image or a vector, that of its score.
 _FIRST_VARIANCE, _FIRST_SCORE_VARIANCE = {CURVES: 0.1, CODES: 0.1, PAIRS: 0.5}, 30
@@ -132,11 +133,14 @@ def _with_derived_terms(
 ) -> Candidate:
     sources, chosen, is_training = schema.sources, linear, evidence.is_training
     room = min(_MOST_ENTRIES // len(evidence.splits["train"]), _MOST_WEIGHTS // len(linear.biases[0]))
+    tries_curves, tries_pairs = (
+        room >= _LEAST_ROOM if asked == "auto" else asked for asked in (settings.curves, settings.pairs)
+    )
 
     def features_of(terms: list[Any]) -> Tensor:
         return NumericFeatures(sources, terms)(values)
 
-    if settings.curves:
+    if tries_curves:
         residuals = torch.stack(selection.residuals(chosen)).sum(0)[is_training]
         curves: Any = curves_for(sources, values[is_training], residuals, min(_MOST_CURVE_FEATURES, room // 2))
         if curves := NumericFeatures(sources, curves).derived:
@@ -145,12 +149,10 @@ def _with_derived_terms(
             room -= block.features[0].shape[1] * (CURVES in chosen.blocks)
     if codes:
         chosen = selection.with_block(chosen, CODES, codes, _FIRST_VARIANCE[CODES], is_optional=True)
-    if settings.pairs and len(sources) > 1:
+    if tries_pairs and len(sources) > 1:
         # Each fold picks its own pairs, so that the rows which judge them had no say.
-        is_auto, screen = (
-            settings.pairs == "auto",
-            PairScreen(sources, values[is_training], _importance(chosen), {term.name for term in schema.columns}),
-        )
+        is_auto, taken = settings.pairs == "auto", {term.name for term in schema.columns}
+        screen = PairScreen(sources, values[is_training], _importance(chosen), taken)
         most = _USUAL_PAIRS if settings.pairs == "auto" else settings.pairs
         excesses = [screen.excess(residuals[is_training]) for residuals in selection.residuals(chosen)]
         of_folds = [screen.best(excess, most, room, is_auto) for excess in excesses]
