@@ -29,7 +29,7 @@ from manyheads.solver.stopping import bound_from_slopes
 
 # Up to these sizes, the BLAS under NumPy starts no threads.
 _ONE_THREAD_ENTRIES, _ONE_THREAD_MULTIPLICATIONS = 10_000, 2**18
-_MOST_PARTS = 3
+_MOST_PARTS = 6
 
 Operator = Callable[[np.ndarray], np.ndarray]
 # The multiplications that all scores' Hessians may take: more where they save the conjugate gradients altogether.
@@ -51,14 +51,16 @@ def dot(left: np.ndarray, right: np.ndarray) -> float:
 
 
 def array_product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """`left @ right.T`. One that is just too large for a single thread of NumPy's is still quicker there, in parts."""
-    parts = -(-len(left) * right.size // _ONE_THREAD_MULTIPLICATIONS)
+    """`left @ right`, which is quickest where both lie in row order. A product that is somewhat too large for a single
+    thread of NumPy's is still quicker there, in parts."""
+    parts, (depth, width) = -(-len(left) * right.size // _ONE_THREAD_MULTIPLICATIONS), right.shape
     if parts == 1:
-        return left @ right.T
+        return left @ right
     if parts > _MOST_PARTS:
-        return product(torch.from_numpy(left), torch.from_numpy(right)).numpy()
-    depth = left.shape[1]
-    return functools.reduce(np.add, (left[:, run] @ right[:, run].T for run in slices(depth, -(-depth // parts))))
+        return product(torch.from_numpy(left), torch.from_numpy(right.T)).numpy()
+    if depth < width:
+        return np.concatenate([left @ right[:, run] for run in slices(width, -(-width // parts))], 1)
+    return functools.reduce(np.add, (left[:, run] @ right[run] for run in slices(depth, -(-depth // parts))))
 
 
 def solver_of(matrices: np.ndarray) -> Operator:
@@ -87,25 +89,22 @@ class DenseRows:
         centred = np.subtract(values, self.shift, out=self.table[:, :-1])
         self.spread = dot(centred, centred) / len(values)
         self.centre = None
+        self._columns = np.ascontiguousarray(self.table.T)
 
     def scores(self, at: np.ndarray) -> np.ndarray:
-        return array_product(at, self.table)
+        return array_product(at, self._columns)
 
     def weighted_sums(self, factors: np.ndarray) -> np.ndarray:
         """(M, D + 1): Σ factor × row, for factors (M, n)."""
-        return array_product(factors, self.table.T)
+        return array_product(factors, self.table)
 
     def weighted_squares(self, factors: np.ndarray) -> np.ndarray:
-        return array_product(factors, self._squares.T)
+        return array_product(factors, self._squares)
 
     def hessians(self, curvature: np.ndarray) -> np.ndarray:
         """(M, D + 1, D + 1): Σ curvature × row × rowᵀ."""
         weighted = (curvature[:, None] * self._columns).reshape(-1, len(self.table))
-        return array_product(weighted, self.table.T).reshape(len(curvature), -1, self.table.shape[1])
-
-    @cached_property
-    def _columns(self) -> np.ndarray:
-        return np.ascontiguousarray(self.table.T)
+        return array_product(weighted, self.table).reshape(len(curvature), -1, self.table.shape[1])
 
     @cached_property
     def _squares(self) -> np.ndarray:
