@@ -115,22 +115,22 @@ class CrossEntropy:
 
     def differentiate_(self, scores: Tensor, target: Tensor, scale: Tensor | None) -> Tensor:
         """Return the terms, and overwrite the scores with their gradient, softmax(s) − y, times `scale` (n, 1)."""
-        scale = scores.new_ones(len(scores), 1) if scale is None else scale
-        shifted = scores.sub_(scores.amax(-1, keepdim=True))
-        terms = self._negative_log_likelihood(shifted, target)  # but for the logarithm of the softmax's denominator
-        exp_(shifted)
+        scores.sub_(scores.amax(-1, keepdim=True))
         if target.is_floating_point():
-            probs, denominator = self._smoothed(target.to(scores.dtype)), scores.sum(-1, keepdim=True)
-            mass = probs.sum(-1, keepdim=True)
-            scores.mul_(mass / denominator).sub_(probs).mul_(scale)
-            return terms + mass * denominator.log()
+            return self._differentiate_soft_(scores, target, scale)
+        # torch indexes a table of few classes twice as fast from this side.
+        by_class, places = scores.T, target[None]
+        own = by_class.gather(0, places).T
+        terms = self._negative_log_likelihood(scores, target) if self.smoothing else -own
+        own, scores = exp_(own), exp_(scores)
         # The other classes are summed apart, so that a row which is almost surely right keeps its precision.
-        own = scores.gather(-1, target[:, None])
-        others = scores.scatter_(-1, target[:, None], 0).sum(-1, keepdim=True)
-        scores.scatter_(-1, target[:, None], self.smoothing * (own + others) - others).mul_(scale / (own + others))
+        others = by_class.scatter_(0, places, torch.zeros_like(own).T).sum(0)[:, None]
+        denominator = own + others
+        by_class.scatter_(0, places, (self.smoothing * denominator - others if self.smoothing else -others).T)
+        scores.mul_(denominator.reciprocal_() if scale is None else scale / denominator)
         if self.smoothing:
-            scores.sub_(scale * (self.smoothing / scores.shape[-1]))
-        return (own - 1).add_(others).log1p_().add_(terms)
+            scores.sub_((1 if scale is None else scale) * (self.smoothing / scores.shape[-1]))
+        return own.sub_(1).add_(others).log1p_().add_(terms)
 
     def curvature(self, scores: Tensor, target: Tensor) -> Tensor:
         """The second derivative in each score, p(1 − p)."""
@@ -151,6 +151,15 @@ class CrossEntropy:
         if not target.is_floating_point():
             target = target.new_zeros(len(target), width, dtype=dtype).scatter_(1, target[:, None], 1)
         return self._smoothed(target.to(dtype))
+
+    def _differentiate_soft_(self, shifted: Tensor, target: Tensor, scale: Tensor | None) -> Tensor:
+        terms = self._negative_log_likelihood(shifted, target)  # but for the logarithm of the softmax's denominator
+        probs, denominator = self._smoothed(target.to(shifted.dtype)), exp_(shifted).sum(-1, keepdim=True)
+        mass = probs.sum(-1, keepdim=True)
+        shifted.mul_(mass / denominator).sub_(probs)
+        if scale is not None:
+            shifted.mul_(scale)
+        return terms + mass * denominator.log()
 
     def _smoothed(self, probs: Tensor) -> Tensor:
         return smoothed(probs, self.smoothing, probs.shape[-1])
@@ -202,10 +211,9 @@ class BinaryCrossEntropy:
         """
         if self.is_one_sided:
             sign = torch.rsub(target.to(scores.dtype), 1, alpha=2)
-            negated_margin = scores * sign
-            odds = exp_(torch.clamp(negated_margin, max=-SMALLEST_EXPONENT, out=scores))
-            terms = torch.maximum(odds.log1p(), negated_margin, out=negated_margin)
-            odds.div_(odds + 1).mul_(sign)
+            negated_margin = scores.mul_(sign).clamp_(min=SMALLEST_EXPONENT)
+            terms = _softplus(negated_margin)
+            negated_margin.sigmoid_().mul_(sign)
         else:
             terms, (high, low) = self.pointwise(scores, target), self.sides(target.to(scores.dtype))
             bounded = scores.clamp(SMALLEST_EXPONENT, -SMALLEST_EXPONENT)
