@@ -32,8 +32,8 @@ _ONE_THREAD_ENTRIES, _ONE_THREAD_MULTIPLICATIONS = 10_000, 2**18
 _MOST_PARTS = 6
 
 Operator = Callable[[np.ndarray], np.ndarray]
-# The multiplications that all scores' Hessians may take: more where they save the conjugate gradients altogether.
-_SOFTMAX_HESSIANS, _EXACT_HESSIANS = 2**24, 2**26
+# The multiplications that all scores' Hessians may take: more where they save many conjugate gradients.
+_CHEAP_HESSIANS, _AFFORDABLE_HESSIANS = 2**24, 2**26
 # Wide data has directions that only the penalty curves. A full diagonal would mix those with the others.
 _DIAGONAL_SHARE = 0.1
 _MOST_STEPS, _MOST_PASSES = 30, 230
@@ -222,8 +222,7 @@ class NewtonSteps:
         self._penalty, size = l2 * objective.count, objective.width + 1
         self._ridge = np.full(size, self._penalty, objective.dtype)
         self._ridge[-1] = 0
-        cost = len(objective.target_share) * (objective.count + size) * size**2
-        self._can_afford_hessians = cost <= (_SOFTMAX_HESSIANS if objective.loss.coupled else _EXACT_HESSIANS)
+        self._hessians_cost = len(objective.target_share) * (objective.count + size) * size**2
         self._damping = 0.0  # Levenberg's: curvature that the model is given after a step that overshot
         self.passes = 0
 
@@ -258,7 +257,10 @@ class NewtonSteps:
 
     def _newton_move(self, point: Iterate, gradient: np.ndarray, enough: float) -> Move:
         curvature, times_hessian = self._objective.curvature(point.scores)
-        if not (self._can_afford_hessians and isinstance(self._rows, DenseRows)):
+        # Hessians spare separate scores all conjugate gradients. A softmax first tries whether a diagonal will do.
+        saves_many = not self._objective.loss.coupled or self.passes > self._objective.width
+        most = _AFFORDABLE_HESSIANS if saves_many else _CHEAP_HESSIANS
+        if self._hessians_cost > most or not isinstance(self._rows, DenseRows):
             return self._solve(times_hessian, self._diagonal(curvature), gradient, enough)
         precondition = self._inverse(self._rows.hessians(curvature))
         if self._objective.loss.coupled:
