@@ -126,6 +126,22 @@ def test_a_tall_problem_starts_from_a_sample(method, fault):
     assert assert_solved(problem, memory_budget=2**22).passes <= (60 if fault else 6)
 
 
+def test_thousands_of_rows_in_rare_categories_do_not_crowd_out_the_others():
+    rng, rows = np.random.default_rng(0), 60_000
+    categories = [np.eye(60)[np.minimum(rng.zipf(exponent, rows), 60) - 1] for exponent in (1.5, 2, 3)]
+    features = np.hstack([rng.normal(size=(rows, 5)), *categories]).astype(np.float32)
+    target = (rng.logistic(size=rows) < 0.7 * features @ rng.normal(size=185)).astype(int)
+    assert assert_solved(Problem("softmax", features, target, 2, 2 / rows, np.ones(rows))).passes <= 25
+
+
+def test_a_small_softmax_of_correlated_columns_takes_few_passes():
+    rng, rows = np.random.default_rng(0), 12_000
+    features = rng.normal(size=(rows, 20)) * np.logspace(0, -2, 20) @ rng.normal(size=(20, 20))
+    target = (features @ rng.normal(size=(20, 5)) + rng.gumbel(size=(rows, 5))).argmax(1)
+    problem = Problem("softmax", features.astype(np.float32), target, 5, 1 / rows, np.ones(rows))
+    assert assert_solved(problem).passes <= 80
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.uint8])
 def test_labels_of_any_type_beside_float32_features(dtype, as_if_large):
     features, target = blobs(multilabel=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple, Self, cast
 
 import numpy as np
@@ -10,7 +10,16 @@ import torch
 from torch import Tensor
 
 from manyheads._utils.devices import uploaded
-from manyheads._utils.matrix import Matrix, Rows, add_rows, csr, rows_within, select_columns, slices, take_rows
+from manyheads._utils.matrix import (
+    Matrix,
+    Rows,
+    add_rows,
+    csr,
+    rows_within,
+    select_columns,
+    slices,
+    take_rows,
+)
 from manyheads._utils.products import product, sparse_product, sparse_transpose
 from manyheads._utils.ranks import Ranks
 from manyheads.losses.tasks import Block, Task
@@ -25,9 +34,12 @@ _SAMPLE_ENTRIES, _FEWEST_SAMPLE_ROWS = 2**17, 512
 _MOST_DENSE_COLUMNS, _LEAST_DENSITY = 256, 0.1
 _LEAST_DENSE_SHARE = 0.3  # of the sum of all squares
 _CPU_BLOCK_ENTRIES, _GPU_BLOCK_ENTRIES = 2**17, 2**24
+_CPU_SQUARES = 2**20
+_LEVERAGE_PROBES, _LEVERAGE_BYTES = 8, 2**24
 # A softmax over so few classes is far quicker where the rows run along the memory.
 _FEW_CLASSES = 32
-_CPU_SCORE_BYTES, _CPU_FEATURE_BYTES = 2**22, 3 * 2**22  # of a block, which should stay in the cache
+# Of a block, which should stay in the cache. Features that are read in place gain less from that than a copy does.
+_CPU_SCORE_BYTES, _CPU_COPIED_BYTES, _CPU_IN_PLACE_BYTES = 2**22, 3 * 2**22, 2**25
 # Each block adds to the whole gradient, so it needs this many dense rows for its products to outweigh that.
 _FEWEST_BLOCK_ROWS = 512
 # Shares of the budget: for a block's scores, for its features, and for blocks that are kept between passes.
@@ -74,8 +86,10 @@ class Reader:
     The preconditioner models the correlations of the *dense columns*: all columns, or the fullest of sparse features.
     """
 
-    def __init__(self, features: Matrix, weight: Tensor, ranks: Ranks, dtype: torch.dtype, can_shift: bool) -> None:
-        self.features, self.device, self._ranks = features, weight.device, ranks
+    def __init__(
+        self, features: Matrix, weight: Tensor, ranks: Ranks, budget: int, dtype: torch.dtype, can_shift: bool
+    ) -> None:
+        self.features, self.device, self._ranks, self._budget = features, weight.device, ranks, budget
         self._exceeds_float32 = exceeds_float32(features, ranks)
         self.dtype = torch.float64 if self._exceeds_float32 else dtype  # for the moments
         self._weight, self._buffer = weight, features.table.new_empty(0, layout=torch.strided)
@@ -144,22 +158,24 @@ class Reader:
             return torch.ones(len(self.features), dtype=self.dtype, device=self.device)
         centre, variance = (part[self.dense_columns] for part in self.moments)
         # A column that is constant in the sample counts as if one of its rows held a typical value.
-        unseen = variance.nanmedian().nan_to_num(0).clamp(min=_FLOAT32_VARIANCES[0]) / _FEWEST_SAMPLE_ROWS
-        precision = torch.where(variance > 0, variance, unseen).reciprocal()
-        centre, precision = centre.to(self.dtype), precision.to(self.dtype)
-        leverage = centre.new_ones(len(self.features))
-        most = rows_within(self._block_entries, self.dense_width)
-        for run in slices(len(leverage), most):
-            leverage[run].addmv_((self.read_dense(run) - centre).square_(), precision)
+        unseen = (
+            variance.where(variance > 0, torch.nan).nanmedian().nan_to_num(0).clamp(min=_FLOAT32_VARIANCES[0])
+            / _FEWEST_SAMPLE_ROWS
+        )
+        scale = (torch.where(variance > 0, variance, unseen) * _LEVERAGE_PROBES).rsqrt()
+        # Random signs keep a squared length on average, and that of a single large entry exactly.
+        signs = torch.randint(2, (_LEVERAGE_PROBES, len(scale)), generator=torch.Generator().manual_seed(0)) * 2 - 1
+        probes = signs.to(scale) * scale
+        probes, offsets = probes.to(self.dtype), (probes @ centre).to(self.dtype)[:, None]
+        leverage = probes.new_empty(len(self.features))
+        row_bytes = (self.dense_width + _LEVERAGE_PROBES) * self.dtype.itemsize
+        for run in slices(len(leverage), rows_within(min(_LEVERAGE_BYTES, self._budget // 16), row_bytes)):
+            leverage[run] = product(probes, self.read_dense(run)).sub_(offsets).square_().sum(0).add_(1)
         return leverage.nan_to_num_(1).clamp_(max=torch.finfo(torch.float32).max ** 0.5)
 
     @cached_property
     def _dense_part(self) -> Matrix:
         return Matrix(select_columns(self.features.table, cast(Tensor, self.dense_columns)), self.features.chosen)
-
-    @property
-    def _block_entries(self) -> int:
-        return _CPU_BLOCK_ENTRIES if self.device.type == "cpu" else _GPU_BLOCK_ENTRIES
 
     def sample_rows(self, most: int) -> Tensor:
         """Of those that count."""
@@ -170,7 +186,8 @@ class Reader:
 
     def _choose_dense_columns(self) -> None:
         counts, squares = torch.zeros(2, self.features.width, dtype=torch.float64, device=self.device)
-        entries = max(self._block_entries, 4 * self.features.width)  # since each block adds to all columns
+        usual = _CPU_BLOCK_ENTRIES if self.device.type == "cpu" else _GPU_BLOCK_ENTRIES
+        entries = max(usual, 4 * self.features.width)  # since each block adds to all columns
         for run in slices(len(self.features), rows_within(entries, self.features.row_entries)):
             block = uploaded(self.features.take(run), self.device)
             counts += block.col_indices().bincount(minlength=len(counts))
@@ -224,9 +241,10 @@ class DenseBlock:
     def scores(self, point: Tensor) -> Tensor:
         """(n, m)."""
         own = take_rows(point, self.score_indices)
+        scores = product(self.features, own[:, :-1].contiguous())
         if self.target.ndim == 1 and len(own) <= _FEW_CLASSES:
-            return product(own[:, :-1], self.features).add_(own[:, -1:]).T
-        return product(self.features, own[:, :-1].contiguous()).add_(own[:, -1])
+            return torch.add(scores.T, own[:, -1:], out=scores.new_empty(scores.T.shape)).T
+        return scores.add_(own[:, -1])
 
     def add_weighted_rows(self, total: Tensor, factors: Tensor) -> None:
         """For each score, add Σ factor × z to its row of `total` (M, D + 1). `factors` is (n, m)."""
@@ -246,7 +264,13 @@ class DenseBlock:
         return take_rows(values, self.score_indices).expand(self.features.shape[0], -1)
 
     def _weighted_sums(self, factors: Tensor, squared: bool) -> Tensor:
-        return product(factors.T, (self.features.square() if squared else self.features).T)
+        table = self.features
+        if not squared:
+            return product(factors.T, table.T)
+        # The squares of a few rows stay in the cache, where those of a whole block would need fresh pages.
+        most = max(_FEWEST_BLOCK_ROWS, _CPU_SQUARES // max(1, table.shape[1])) if table.is_cpu else len(table)
+        parts = (product(factors[run].T, table[run].square().T) for run in slices(len(table), most))
+        return reduce(Tensor.add_, parts)
 
 
 @dataclass
@@ -325,9 +349,8 @@ class Loader:
         within_budget = self._rows_within(int(budget * _SCORE_SHARE), int(budget * _FEATURE_SHARE))
         if self._reader.device.type != "cpu":
             return within_budget
-        # Features that are read in place gain less from the cache than from fewer blocks.
         is_copied = features.chosen is not None or not self._is_ready
-        within_cache = self._rows_within(_CPU_SCORE_BYTES, _CPU_FEATURE_BYTES if is_copied else budget)
+        within_cache = self._rows_within(_CPU_SCORE_BYTES, _CPU_COPIED_BYTES if is_copied else _CPU_IN_PLACE_BYTES)
         return min(within_budget, max(within_cache, _FEWEST_BLOCK_ROWS * features.width // features.row_entries))
 
     def _rows_within(self, for_scores: int, for_features: int) -> int:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from manyheads._utils.matrix import Rows, rows_within, slices, take_rows
+from manyheads._utils.matrix import Rows, rows_within, select_columns, slices, take_rows
 from manyheads._utils.products import product
 from manyheads.losses.tasks import EVERY
 from manyheads.solver.blocks import DenseBlock
@@ -17,12 +17,13 @@ from manyheads.solver.preconditioner import cholesky
 _WORKING_BYTES = 2**23
 # The share of the diagonal that is added, for each parameter over each drawn row, for the directions a sample misses.
 _SHRINKAGE = 0.01
+_CEILING = 4  # times the importance at which a row is usually sure to be drawn
 
 
 class HessianEstimator:
     """Rides along with one evaluation, and sums h ⊗ zzᵀ over the rows, or over about `draws` of them.
 
-    z is a centred row with its 1. For a softmax, h is diag(p) − ppᵀ. If `columns` are given, blocks hold only those.
+    z is a centred row with its 1. For a softmax, h is diag(p) − ppᵀ. If `columns` are given, z has only those.
     """
 
     def __init__(self, objective: Objective, draws: int, columns: Rows = EVERY) -> None:
@@ -48,9 +49,13 @@ class HessianEstimator:
             places = take_rows(block.by_row(torch.arange(objective.num_scores, device=objective.device)), rows)
             factors = factors.new_zeros(len(factors), objective.num_scores).scatter_(1, places, factors)
         features, row_bytes = take_rows(block.features, rows), objective.num_scores * self._size * factors.itemsize
+        features = select_columns(features, self._columns) if isinstance(self._columns, Tensor) else features
         for run in slices(len(factors), rows_within(min(_WORKING_BYTES, objective.budget // 16), row_bytes)):
             part = self._vectors(take_rows(features, run))
-            spread = (factors[run].T.contiguous()[:, None] * part).flatten(0, 1)
+            if objective.num_scores == 1:  # which needs no second table
+                spread = part.mul_(factors[run].T.sqrt())
+            else:
+                spread = (factors[run].T.contiguous()[:, None] * part).flatten(0, 1)
             self._hessians += product(spread, spread if objective.loss.coupled else part).view_as(self._hessians)
 
     def hessians(self) -> Tensor:
@@ -89,11 +94,22 @@ class HessianEstimator:
         count = -(-self._draws * len(curvature) // self._objective.rows)
         if count >= len(curvature):
             return EVERY, weight
-        importance = curvature.sum(1).mul_(weight[:, 0]).mul_(self._objective.reader.leverage[block.rows])
+        importance = self._importance(curvature.sum(1).mul_(weight[:, 0]), block.rows, count)
         uniform = torch.empty_like(importance).uniform_(generator=self._generator).clamp_(min=1e-9)
-        priorities, rows = (importance / uniform).topk(count, sorted=False)
-        chance = (importance[rows] / priorities.min()).nan_to_num_(1).clamp_(1e-30, 1)
+        priorities = importance / uniform
+        # NumPy selects them ten times as fast as `topk` does on a CPU.
+        rows = torch.from_numpy(priorities.cpu().numpy().argpartition(-count)[-count:]).to(priorities.device)
+        chance = (importance[rows] / priorities[rows[0]]).nan_to_num_(1).clamp_(1e-30, 1)
         return rows, weight[rows] / chance[:, None]
+
+    def _importance(self, curvature: Tensor, rows: Rows, count: int) -> Tensor:
+        """Curvature × leverage, under a ceiling. Thousands of rows can be unusual, as where 99999 stands for a missing
+        value, and those must leave draws for the others."""
+        reader = self._objective.reader
+        importance, usual_sum = curvature * reader.leverage[rows], curvature.sum() * (reader.dense_width + 1)
+        ceiling = _CEILING * usual_sum / count
+        crowding = (importance.clamp(max=ceiling).sum() / usual_sum).nan_to_num_(1).clamp_(min=1)
+        return importance.clamp_(max=ceiling / crowding)
 
     def _vectors(self, features: Tensor) -> Tensor:
         """(P, n): the vectors z, laid out as the product is quickest."""

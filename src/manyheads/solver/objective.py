@@ -66,7 +66,8 @@ class Objective:
         self.l2, self.l1, self.passes, self.use_tf32 = 0.0, 0.0, 0, False
         self.task = self._with_mean_weight_of_one(task)
         self.entries = self.ranks.total(features.row_entries * len(features))
-        self.reader = Reader(features, self.task.weight, self.ranks, dtype, can_shift=self.has_bias and not is_sample)
+        can_shift = self.has_bias and not is_sample
+        self.reader = Reader(features, self.task.weight, self.ranks, self.budget, dtype, can_shift)
         self._first_dtype = self.reader.dtype
         self._plan_blocks()
         self._pin_scores()

@@ -2,7 +2,7 @@
 
 While no weight changes its sign, that penalty is linear and the objective is smooth. So each step lets the weights move
 that are not 0, and some whose slope exceeds l1, and minimises the quadratic model within their orthant. A weight that
-would leave it stops at exactly 0. Only the columns of those weights are read for that, so most of a step's cost follows
+would leave it stops at exactly 0. The model holds only the columns of those weights, so most of a step's cost follows
 the number of columns that are kept.
 """
 
@@ -78,7 +78,7 @@ class OrthantNewton:
         columns = is_free[:, :-1].any(0).nonzero()[:, 0]
         own = functional.pad(columns, (0, 1), value=objective.width)
         at, gradient, signs, is_free = (one.index_select(1, own) for one in (point.at, point.gradient, signs, is_free))
-        model = self._model(columns, at)
+        model = self._model(point, columns, at)
         step, predicted = model.minimise(gradient, signs, is_free, self._damping / point.value.clip(1e-300))
         self._products = max(model.products, self._products)
         move, length = (
@@ -104,7 +104,7 @@ class OrthantNewton:
             excess *= excess >= excess.topk(room, sorted=False).values.amin(1, keepdim=True)
         return functional.pad(weights.sign() - slopes.sign() * excess.sign(), (0, 1))
 
-    def _model(self, columns: Tensor, at: Tensor) -> "_Model":
+    def _model(self, point: Point, columns: Tensor, at: Tensor) -> "_Model":
         objective, size = self._objective, at.numel() // self._objective.groups
         entries = objective.entries * min(1, len(columns) / objective.reader.features.row_entries)
         product = _CALL_COST + 2 * entries * max(objective.task.width, _ENTRY_COST)
@@ -113,7 +113,7 @@ class OrthantNewton:
         draws = draws if may_sample and 2 * draws < objective.rows else objective.rows
         forming = objective.groups * (size + _ROW_COST) ** 2 * (draws + 8 * size) * objective.dtype.itemsize / 4
         if forming <= self._products * product and 4 * 8 * objective.groups * size**2 <= objective.budget:
-            return _FormedModel(objective, columns, at, draws)
+            return _FormedModel(objective, columns, at, point, draws)
         return _ImplicitModel(objective, columns, at)
 
 
@@ -183,11 +183,11 @@ class _Model:
 
 
 class _FormedModel(_Model):
-    def __init__(self, objective: Objective, columns: Tensor, at: Tensor, draws: int) -> None:
+    def __init__(self, objective: Objective, columns: Tensor, at: Tensor, point: Point, draws: int) -> None:
         super().__init__(objective, columns, at)
         estimator = HessianEstimator(objective, draws, columns=columns)
         for block in objective.blocks:
-            estimator.observe(narrow := block.with_columns(columns), narrow.scores(at))
+            estimator.observe(block, block.scores(point.at))
         self._hessians, self.centre = estimator.hessians(), functional.pad(estimator.centre, (0, 1))
         self.diagonal = self._hessians.diagonal(dim1=1, dim2=2)
 

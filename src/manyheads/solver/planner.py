@@ -29,11 +29,13 @@ _ALWAYS_AFFORDABLE = 2**26
 _ADVANCE = 40  # passes, which a diagonal preconditioner usually needs. So a better one may cost that much.
 _EVERY_ROW = 1e15  # draws, which leave out only the rows that have no curvature to speak of
 _SINGLE_SCORE_ADVANCE = 10  # passes, for its Hessian
+_HESSIAN_SPAN = 3  # times its own cost, in passes, which a Hessian serves at most
 _SHORTEST_HISTORY, _LONGEST_HISTORY = 3, 16
 _HISTORY_SHARE = 1 / 4  # of the budget
 _AXES_STEP = 16
 _NEGLIGIBLE_CURVATURE = 0.05  # of the loss, over that of the penalty
 _HESSIAN_DRAWS_PER_PARAMETER, _FEWEST_HESSIAN_DRAWS = 8, 2048
+_CHEAP_DRAWS = 1 / 32  # of the rows
 
 # Costs in multiplications.
 _ITERATION_COST = 5e7  # of the small operations in any iteration
@@ -107,7 +109,7 @@ class Planner:
         if is_single:
             allowance = max(allowance, (_SINGLE_SCORE_ADVANCE + objective.passes) * self._pass_cost)
         if self._can_afford_hessian(advance if is_hard else allowance):
-            self.longest_span = 1 + round(self._hessian_cost / self._pass_cost)
+            self.longest_span = 1 + round(_HESSIAN_SPAN * self._hessian_cost / self._pass_cost)
             return HessianEstimator(objective, objective.rows if is_hard and is_single else self._hessian_draws)
 
         uses_axes = self._axes is not None or (not is_single and self._can_afford_axes(advance))
@@ -156,8 +158,10 @@ class Planner:
     @property
     def _hessian_draws(self) -> int:
         """Separate scores are curved in different rows, so one sample cannot serve them all."""
-        draws = max(_FEWEST_HESSIAN_DRAWS, _HESSIAN_DRAWS_PER_PARAMETER * self._group_size)
-        return draws if self._objective.groups == 1 and 2 * draws < self._objective.rows else self._objective.rows
+        size, rows = self._group_size, self._objective.rows
+        cheap = int(rows * min(_CHEAP_DRAWS, _DRAW_COST / 4 / size**2))  # beside the cost of choosing them
+        draws = max(_FEWEST_HESSIAN_DRAWS, _HESSIAN_DRAWS_PER_PARAMETER * size, cheap)
+        return draws if self._objective.groups == 1 and 2 * draws < rows else rows
 
     @property
     def _hessian_cost(self) -> float:
