@@ -15,6 +15,7 @@ import manyheads as mh
 from manyheads.data import mnist
 from manyheads.solver import objective
 from manyheads.solver.problem import MergedColumns
+from manyheads.solver.sample import Sample
 from manyheads.solver.stopping import gap_bound
 
 METHODS = list(mh.METHODS)
@@ -123,7 +124,31 @@ def test_a_tall_problem_starts_from_a_sample(method, fault):
         features[:, 2] = 0
         features[[1, 3, 5], 2] = 1
     problem = Problem(method, features.numpy(), target.numpy(), 2, 1e-6, np.ones(70_000))
-    assert assert_solved(problem, memory_budget=2**22).passes <= (60 if fault else 6)
+    assert assert_solved(problem, memory_budget=2**22).passes <= (60 if fault else 4)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_sample_bounds_the_gap_from_above(seed, as_if_large, monkeypatch):
+    """The first rows differ from the others, and a loose tolerance asks for bounds far from the optimum too."""
+    rng, rows, method, claims = np.random.default_rng(seed), 80_000, METHODS[seed % 4], []
+    features = rng.standard_t(5, (rows, 4))
+    features[:, 3] = features[:, 2] + 0.01 * rng.normal(size=rows)
+    features[: rng.integers(2000), 0] *= 3
+    scores = features @ rng.normal(size=(4, 3)) + rng.gumbel(size=(rows, 3))
+    target = (scores > 1).astype(int) if method == "multilabel" else scores.argmax(1)
+    weight = rng.exponential(size=rows) * (rng.random(rows) < 0.95) if seed >= 8 else np.ones(rows)
+    problem = Problem(method, features.astype(np.float32), target, 3, 10 ** rng.uniform(-8, -5), weight)
+
+    def noted(sample, descent, enough, gap_bound=Sample.gap_bound):
+        claims.append((descent.value, gap_bound(sample, descent, enough)))
+        return claims[-1][1]
+
+    monkeypatch.setattr(Sample, "gap_bound", noted)
+    for tol in (0.1, 1e-2, 1e-3, 1e-4):
+        mh.fit(problem.head(), problem.features, target, l2=problem.l2, sample_weight=weight, tol=tol)
+    optimum, proven = problem.optimum(), [(value, bound) for value, bound in claims if bound < np.inf]
+    assert len(proven) >= 3
+    assert all(value - bound <= optimum * (1 + 3e-7) for value, bound in proven)
 
 
 def test_thousands_of_rows_in_rare_categories_do_not_crowd_out_the_others():

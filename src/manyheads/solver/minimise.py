@@ -1,23 +1,20 @@
 """Where a descent starts, when it gets a new preconditioner, and when it needs more digits."""
 
 import math
+from functools import cached_property
 
 from torch import Tensor
 
-from manyheads.solver.blocks import evenly_spread
 from manyheads.solver.descent import Descent
 from manyheads.solver.hessian import HessianEstimator
 from manyheads.solver.objective import Objective
 from manyheads.solver.orthant import OrthantNewton
 from manyheads.solver.planner import Planner
-from manyheads.solver.stopping import Goal, Outcome, StoppingRule, Watcher
+from manyheads.solver.sample import Sample
+from manyheads.solver.stopping import Goal, Outcome, StoppingRule, Watcher, gap_bound
 
 _FIRST_SPAN, _NEAR_SPAN, _SPAN_GROWTH = 3.0, 14.0, 1.5  # iterations that one preconditioner serves
 _HARD_AFTER, _NEWTON_AFTER = 50, 150  # iterations
-# A tall problem starts from the optimum of a sample, if that is at most this share of its rows.
-_SAMPLE_SHARE = 1 / 8
-_SAMPLE_ROWS_PER_PARAMETER, _FEWEST_SAMPLE_ROWS, _MOST_SAMPLE_PARAMETERS = 256, 8192, 512
-_RAREST_ROWS_PER_FEATURE = 4
 _SAMPLE_GOAL = Goal(1e-3, 30, needs_proof=False)
 
 
@@ -60,23 +57,10 @@ class Minimiser:
         return Descent(objective, self._planner.history_length, point, estimator.preconditioner(point.gradient))
 
     def _start_from_a_sample(self) -> Descent | None:
-        """With many rows for each parameter, a few of them give nearly the optimum, and its Hessian too."""
         objective = self._objective
-        parameters = objective.num_scores * (objective.width + 1)
-        if parameters > _MOST_SAMPLE_PARAMETERS or not objective.l2 or len(objective.pinned):
+        if not (found := self._sample_under_the_penalty()):
             return None
-        rarest_share = max(float(objective.target_share.min()), 1 / objective.rows)
-        rows = max(
-            _FEWEST_SAMPLE_ROWS,
-            _SAMPLE_ROWS_PER_PARAMETER * parameters // objective.groups,
-            int(_RAREST_ROWS_PER_FEATURE * objective.width / rarest_share),
-        )
-        if rows > _SAMPLE_SHARE * objective.rows:
-            return None
-        own_rows = len(objective.task)
-        sample = objective.sample(evenly_spread(own_rows, own_rows * rows // objective.rows, objective.device))
-        if sample is None:
-            return None
+        sample = found.objective
         outcome = Minimiser(sample, _SAMPLE_GOAL).run(None, lambda *_: None)
         if outcome.status != "converged" or sample.dtype != objective.dtype:
             return None
@@ -88,9 +72,25 @@ class Minimiser:
         preconditioner = estimator.preconditioner(sample.evaluate(outcome.at, estimator.observe).gradient)
         return Descent(objective, self._planner.history_length, point, preconditioner)
 
+    @cached_property
+    def _sample(self) -> Sample | None:
+        return Sample.of(self._objective)
+
+    def _sample_under_the_penalty(self) -> Sample | None:
+        if not (self._objective.l2 and self._sample):
+            return None
+        self._sample.objective.l2 = self._objective.l2
+        return self._sample
+
+    def _gap_bound(self, descent: Descent, enough: float) -> float:
+        bound = gap_bound(self._objective, descent.point)
+        if bound > enough and self._goal.needs_proof and (sample := self._sample_under_the_penalty()):
+            return sample.gap_bound(descent, enough)
+        return bound
+
     def _descend(self, descent: Descent, is_cold: bool) -> Outcome:
         objective, planner = self._objective, self._planner
-        rule, span = StoppingRule(objective, self._goal), _FIRST_SPAN if is_cold else _NEAR_SPAN
+        rule, span = StoppingRule(objective, self._goal, self._gap_bound), _FIRST_SPAN if is_cold else _NEAR_SPAN
         while True:
             status = rule.verdict(descent)
             self._watch(self._iteration, descent.value, rule.gap)

@@ -7,6 +7,7 @@ A softmax of two classes is one logistic regression, on the difference of its sc
 vectors are opposite, so each is half of the regression's, under half the l2.
 """
 
+import copy
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -64,6 +65,7 @@ class Objective:
         self.loss = cast(SolvableLoss, task.loss)
         self.groups = 1 if self.loss.coupled else self.num_scores
         self.l2, self.l1, self.passes, self.use_tf32 = 0.0, 0.0, 0, False
+        self._tilt: tuple[Tensor, Tensor] | None = None
         self.task = self._with_mean_weight_of_one(task)
         self.entries = self.ranks.total(features.row_entries * len(features))
         can_shift = self.has_bias and not is_sample
@@ -86,12 +88,17 @@ class Objective:
         task = replace(self.task, target=take_rows(self.task.target, rows), weight=self.task.weight[rows])
         setup = Setup(self.num_scores, self.has_bias, self.ranks, self.budget)
         features = self.reader.read(rows)
-        is_finite = (features.values() if is_sparse(features) else features).isfinite().all()
+        is_finite = (features.values() if is_sparse(features) else features).sum().isfinite()
         if self.ranks.total(not is_finite) or not self.ranks.total(task.weight.any()):
             return None
         sample = Objective(Matrix(features), task, setup, self.dtype, is_sample=True)
-        sample.l2 = self.l2
         return None if len(sample.pinned) else sample
+
+    def tilted(self, slopes: Tensor, origin: Tensor) -> "Objective":
+        """This objective plus ⟨slopes, point − origin⟩."""
+        tilted = copy.copy(self)
+        tilted._tilt = slopes, origin
+        return tilted
 
     def allow_tf32(self) -> None:
         self.use_tf32 = self.device.type == "cuda" and self.dtype == torch.float32
@@ -147,6 +154,9 @@ class Objective:
         weights = at[:, :-1]
         gradient.div_(self.rows)[:, :-1].add_(weights, alpha=self.l2)
         value = on_host(losses) / self.rows + self.l2 / 2 * self.dot(weights, weights)
+        if self._tilt:
+            slopes, origin = self._tilt
+            value, gradient = value + self.dot(slopes, at - origin), gradient.add_(slopes)
         return Point(at, value + self.l1 * self.dot(weights, weights.sign()) if self.l1 else value, gradient)
 
     def evaluate_finite(self, start: Tensor | None, most: float) -> Point:

@@ -130,10 +130,11 @@ class Outcome(NamedTuple):
 
 
 class StoppingRule:
-    """Follows one descent. `gap` is what it has left to gain, relative to its value."""
+    """Follows one descent. `gap` is what it has left to gain, relative to its value. `bound` gives the most that a
+    descent has left, and is told how little is enough."""
 
-    def __init__(self, objective: Objective, goal: Goal) -> None:
-        self._objective, self._tol = objective, goal.tol
+    def __init__(self, objective: Objective, goal: Goal, bound: Callable[[Descent, float], float]) -> None:
+        self._objective, self._tol, self._bound = objective, goal.tol, bound
         self._margin = _WIDE_MARGIN if goal.needs_proof else 1
         self._gradient_margin = _GRADIENT_MARGIN if goal.needs_proof else 1
         self._gains: list[float] = []
@@ -154,7 +155,7 @@ class StoppingRule:
         if objective.use_tf32:
             return "stalled" if self.gap <= _TF32_GAP or descent.was_refused or self._has_stalled(descent) else None
 
-        if descent.predicted_decrease <= enough and (bound := gap_bound(objective, descent.point)) <= enough:
+        if descent.predicted_decrease <= enough and (bound := self._bound(descent, enough)) <= enough:
             self.gap = min(self.gap, bound / descent.value) if bound else 0.0
             return "converged"
         has_stalled = self._has_stalled(descent)
