@@ -127,6 +127,15 @@ def test_a_tall_problem_starts_from_a_sample(method, fault):
     assert assert_solved(problem, memory_budget=2**22).passes <= (60 if fault else 4)
 
 
+@pytest.mark.parametrize("warm_start", [False, True])
+def test_a_sample_keeps_to_the_budget(warm_start):
+    features, target = blobs(250_000, 100, 2, distance=0.2)
+    head, features = mh.SoftmaxHead(100, 2), features.half()
+    with Watch() as watch:
+        assert mh.fit(head, features, target, l2=1e-6, memory_budget=2**22, warm_start=warm_start).converged
+    assert watch.largest <= 3 * len(features)
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_a_sample_bounds_the_gap_from_above(seed, as_if_large, monkeypatch):
     """The first rows differ from the others, and a loose tolerance asks for bounds far from the optimum too."""

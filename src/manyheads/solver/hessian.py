@@ -97,7 +97,7 @@ class HessianEstimator:
         importance = self._importance(curvature.sum(1).mul_(weight[:, 0]), block.rows, count)
         uniform = torch.empty_like(importance).uniform_(generator=self._generator).clamp_(min=1e-9)
         priorities = importance / uniform
-        # NumPy selects them ten times as fast as `topk` does on a CPU.
+        # NumPy selects them four times as fast as `topk` does on a CPU, and puts the lowest of them first.
         rows = torch.from_numpy(priorities.cpu().numpy().argpartition(-count)[-count:]).to(priorities.device)
         chance = (importance[rows] / priorities[rows[0]]).nan_to_num_(1).clamp_(1e-30, 1)
         return rows, weight[rows] / chance[:, None]
@@ -108,6 +108,7 @@ class HessianEstimator:
         reader = self._objective.reader
         importance, usual_sum = curvature * reader.leverage[rows], curvature.sum() * (reader.dense_width + 1)
         ceiling = _CEILING * usual_sum / count
+        # The ceiling falls by as much as the rows under it ask for more than all draws.
         crowding = (importance.clamp(max=ceiling).sum() / usual_sum).nan_to_num_(1).clamp_(min=1)
         return importance.clamp_(max=ceiling / crowding)
 

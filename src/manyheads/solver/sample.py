@@ -14,7 +14,7 @@ from manyheads.solver.objective import Objective
 from manyheads.solver.stopping import gap_bound
 
 _USUAL_SHARE, _MOST_SHARE = 1 / 32, 1 / 8  # of the rows
-_BUDGET_SHARE = 1 / 16
+_USUAL_MEMORY, _MOST_MEMORY = 1 / 16, 1 / 3  # of the budget
 _ROWS_PER_PARAMETER, _FEWEST_ROWS, _MOST_PARAMETERS = 256, 8192, 512
 _RAREST_ROWS_PER_FEATURE = 4
 _MOST_STEPS = 8  # of a proof, which so costs less than a pass over all rows
@@ -32,14 +32,14 @@ class Sample:
         if parameters > _MOST_PARAMETERS or len(whole.pinned):
             return None
         rarest_share = max(float(whole.target_share.min()), 1 / whole.rows)
-        row_bytes = (whole.width + whole.num_scores) * whole.dtype.itemsize
+        rows_in_budget = whole.budget / ((whole.width + whole.num_scores) * whole.dtype.itemsize)
         count = max(
             _FEWEST_ROWS,
             _ROWS_PER_PARAMETER * parameters // whole.groups,
             int(_RAREST_ROWS_PER_FEATURE * whole.width / rarest_share),
-            min(int(_USUAL_SHARE * whole.rows), int(_BUDGET_SHARE * whole.budget) // row_bytes),
+            int(min(_USUAL_SHARE * whole.rows, _USUAL_MEMORY * rows_in_budget)),
         )
-        if count > _MOST_SHARE * whole.rows:
+        if count > min(_MOST_SHARE * whole.rows, _MOST_MEMORY * rows_in_budget):
             return None
         rows = evenly_spread(len(whole.task), len(whole.task) * count // whole.rows, whole.device)
         share = whole.ranks.total(whole.task.weight[rows].sum()) / whole.rows
@@ -47,8 +47,9 @@ class Sample:
 
     def gap_bound(self, descent: Descent, enough: float) -> float:
         """The most that a descent on all rows has left to gain, or infinity unless that is shown to be `enough`."""
-        sample, point, enough = self.objective, descent.point, enough / self.share
-        if descent.predicted_decrease / self.share**2 > enough or sample.dtype != point.at.dtype:
+        sample, point = self.objective, descent.point
+        # The bound will be about the predicted decrease over the share, so it is not tried sooner.
+        if descent.predicted_decrease / self.share > enough or sample.dtype != point.at.dtype:
             return math.inf
         sample.use_tf32 = False
         start, slopes = sample.evaluate(point.at), point.gradient / self.share
@@ -56,8 +57,10 @@ class Sample:
         lower = Descent(tilted, _MOST_STEPS, replace(start, gradient=slopes), descent.preconditioner)
         for _ in range(_MOST_STEPS):
             lower.step(0, None)
-            if (gain := abs(float(start.value.sum()) - lower.value)) > enough:
+            gain = self.share * max(0, float(start.value.sum()) - lower.value)
+            # A tilt can take a value below 0, where neither the steps nor their bound hold.
+            if gain > enough or (lower.point.value < start.value / 2).any():
                 break
-            if (bound := gain + gap_bound(tilted, lower.point)) <= enough:
-                return self.share * bound
+            if (bound := gain + self.share * gap_bound(tilted, lower.point)) <= enough:
+                return bound
         return math.inf
