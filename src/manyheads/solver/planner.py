@@ -109,7 +109,9 @@ class Planner:
         if is_single:
             allowance = max(allowance, (_SINGLE_SCORE_ADVANCE + objective.passes) * self._pass_cost)
         if self._can_afford_hessian(advance if is_hard else allowance):
-            self.longest_span = 1 + round(_HESSIAN_SPAN * self._hessian_cost / self._pass_cost)
+            # Among separate scores, one that a stale Hessian holds up would hold up all.
+            patience = _HESSIAN_SPAN if objective.groups == 1 else 1
+            self.longest_span = 1 + round(patience * self._hessian_cost / self._pass_cost)
             return HessianEstimator(objective, objective.rows if is_hard and is_single else self._hessian_draws)
 
         uses_axes = self._axes is not None or (not is_single and self._can_afford_axes(advance))
