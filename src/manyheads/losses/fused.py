@@ -131,11 +131,11 @@ class Walk:
         # A few rows at a time, so that the loss's working copies are small and, on a CPU, stay in the cache.
         copies = max(self._copies, _VALUE_COPIES) if scale is None else self._copies
         most = rows_within(self._working_bytes, copies * scores.shape[1] * at_least_float32(self.dtype).itemsize)
-        parts = [
-            self._eager_losses_(scores[run], target_of(run), None if scale is None else scale[run])
-            for run in slices(len(scores), most)
-        ]
-        return torch.cat(parts), scores
+        # Into one whole, since small parts that outlived the working copies would fragment the heap.
+        losses = scores.new_empty(len(scores), *row_shape(loss), dtype=at_least_float32(scores.dtype))
+        for run in slices(len(scores), most):
+            losses[run] = self._eager_losses_(scores[run], target_of(run), None if scale is None else scale[run])
+        return losses, scores
 
     def _eager_losses_(self, scores: Tensor, target: Tensor, scale: Tensor | None) -> Tensor:
         loss, wide, target = self.task.loss, upcast(scores), expanded(target)
