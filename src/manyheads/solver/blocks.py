@@ -241,10 +241,12 @@ class DenseBlock:
     def scores(self, point: Tensor) -> Tensor:
         """(n, m)."""
         own = take_rows(point, self.score_indices)
-        scores = product(self.features, own[:, :-1].contiguous())
-        if self.target.ndim == 1 and len(own) <= _FEW_CLASSES:
-            return torch.add(scores.T, own[:, -1:], out=scores.new_empty(scores.T.shape)).T
-        return scores.add_(own[:, -1])
+        weight, bias = own[:, :-1].contiguous(), own[:, -1]
+        if self.target.ndim > 1 or len(own) > _FEW_CLASSES:
+            return product(self.features, weight).add_(bias)
+        # oneDNN, which takes float32, is quicker with the rows on the left, and MKL with them on the right.
+        by_class = product(self.features, weight).T if own.dtype == torch.float32 else product(weight, self.features)
+        return torch.add(by_class, bias[:, None], out=by_class.new_empty(by_class.shape)).T
 
     def add_weighted_rows(self, total: Tensor, factors: Tensor) -> None:
         """For each score, add Σ factor × z to its row of `total` (M, D + 1). `factors` is (n, m)."""
