@@ -81,7 +81,7 @@ def test_every_mode_and_rotation_reads_as_the_picture_that_is_shown():
     exif[0x0112] = 6
     upright.transpose(Image.Transpose.ROTATE_90).save("turned.jpg", exif=exif, quality=100)
     upright.convert("L").save("grey.png")
-    upright.quantize().save("palette.gif")
+    upright.quantize(method=Image.Quantize.MEDIANCUT).save("palette.gif")  # which keeps so few colours exactly
     upright.convert("CMYK").save("cmyk.jpg", quality=100)
     Image.fromarray(grey.astype(np.uint16) * 257).save("deep.png")
     Image.merge("LA", [Image.new("L", upright.size), Image.fromarray(255 - grey)]).save("clear.png")
