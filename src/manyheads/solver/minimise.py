@@ -14,8 +14,7 @@ from manyheads.solver.sample import Sample
 from manyheads.solver.stopping import Goal, Outcome, StoppingRule, Watcher, gap_bound
 
 _FIRST_SPAN, _NEAR_SPAN, _SPAN_GROWTH = 3.0, 14.0, 1.5  # iterations that one preconditioner serves
-_HARD_AFTER, _NEWTON_AFTER, _COSTLY_NEWTON_AFTER = 50, 150, 400  # iterations
-_COSTLY_NEWTON = 4096  # weights in a group, beyond which each of Newton's steps takes hundreds of passes in float64
+_HARD_AFTER, _NEWTON_AFTER = 50, 400  # iterations. On wide features, each of Newton's takes hundreds of passes.
 _SAMPLE_GOAL = Goal(1e-3, 30, needs_proof=False)
 
 
@@ -26,8 +25,6 @@ class Minimiser:
         self._objective, self._goal = objective, goal
         self._planner = Planner(objective)
         self._iteration = 0
-        is_costly = objective.num_scores // objective.groups * objective.width > _COSTLY_NEWTON
-        self._newton_after = _COSTLY_NEWTON_AFTER if is_costly else _NEWTON_AFTER
 
     @property
     def _is_hard(self) -> bool:
@@ -100,7 +97,7 @@ class Minimiser:
             if status or self._iteration >= self._goal.max_iterations:
                 status = status or "out of iterations"
                 return Outcome(descent.point.at, descent.value, rule.gap, status, self._iteration)
-            if self._may_try_newton and (descent.is_blocked or self._iteration >= self._newton_after):
+            if self._may_try_newton and (descent.is_blocked or self._iteration >= _NEWTON_AFTER):
                 self._may_try_newton = False
                 return self._take_newton_steps(descent.point.at)
 
