@@ -10,16 +10,7 @@ import torch
 from torch import Tensor
 
 from manyheads._utils.devices import uploaded
-from manyheads._utils.matrix import (
-    Matrix,
-    Rows,
-    add_rows,
-    csr,
-    rows_within,
-    select_columns,
-    slices,
-    take_rows,
-)
+from manyheads._utils.matrix import Matrix, Rows, add_rows, csr, rows_within, select_columns, slices, take_rows
 from manyheads._utils.products import product, sparse_product, sparse_transpose
 from manyheads._utils.ranks import Ranks
 from manyheads.losses.tasks import Block, Task
@@ -34,7 +25,7 @@ _SAMPLE_ENTRIES, _FEWEST_SAMPLE_ROWS = 2**17, 512
 _MOST_DENSE_COLUMNS, _LEAST_DENSITY = 256, 0.1
 _LEAST_DENSE_SHARE = 0.3  # of the sum of all squares
 _CPU_BLOCK_ENTRIES, _GPU_BLOCK_ENTRIES = 2**17, 2**24
-_CPU_SQUARES = 2**20
+_CPU_SQUARES = 2**20  # entries that are squared at once
 _LEVERAGE_PROBES, _LEVERAGE_BYTES = 8, 2**24
 # A softmax over so few classes is far quicker where the rows run along the memory.
 _FEW_CLASSES = 32
@@ -158,10 +149,8 @@ class Reader:
             return torch.ones(len(self.features), dtype=self.dtype, device=self.device)
         centre, variance = (part[self.dense_columns] for part in self.moments)
         # A column that is constant in the sample counts as if one of its rows held a typical value.
-        unseen = (
-            variance.where(variance > 0, torch.nan).nanmedian().nan_to_num(0).clamp(min=_FLOAT32_VARIANCES[0])
-            / _FEWEST_SAMPLE_ROWS
-        )
+        typical = variance.where(variance > 0, torch.nan).nanmedian().nan_to_num(0)
+        unseen = typical.clamp(min=_FLOAT32_VARIANCES[0]) / _FEWEST_SAMPLE_ROWS
         scale = (torch.where(variance > 0, variance, unseen) * _LEVERAGE_PROBES).rsqrt()
         # Random signs keep a squared length on average, and that of a single large entry exactly.
         signs = torch.randint(2, (_LEVERAGE_PROBES, len(scale)), generator=torch.Generator().manual_seed(0)) * 2 - 1
